@@ -1,0 +1,12 @@
+from .backbones.protocol import Backbone as Backbone
+from .backbones.protocol import Prompt as Prompt
+from .backbones.registry import load as load
+from .engine.hooks import Edit as Edit
+from .engine.render import render as render
+from .errors import UserError as UserError
+from .sampling import Sampling as Sampling
+from .store.states import open_states as open_states
+from .study.api import generate as generate
+from .study.api import logits as logits
+from .study.api import record as record
+from .take import Take as Take

@@ -1,0 +1,1 @@
+"""Arrays and tables in, tables out. No files and no printing."""

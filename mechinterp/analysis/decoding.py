@@ -1,0 +1,45 @@
+"""Does a change of decoding close the gap? Each condition stands alone."""
+
+import numpy as np
+import pandas as pd
+
+from mechinterp.analysis.gaps import gap_row
+from mechinterp.analysis.result import Result
+from mechinterp.analysis.selection import counted, word_arms
+from mechinterp.stats.intervals import Estimate
+from mechinterp.stimuli import CONTROL, REPEATED
+
+_MIN_CONTROL_RATE = 0.5
+_MIN_FIRING_RATE = 0.01
+
+
+def _firing_rate(rows: pd.DataFrame) -> float:
+    # A take that stops also draws its end token.
+    steps = (rows.frames + ~rows.hit_cap).sum()
+    return float(rows.redraws.sum() / steps) if steps else np.nan
+
+
+def _verdict(row: dict, condition: str) -> str:
+    if not row["control_n"] or not row["repeated_n"]:
+        return "not estimated"
+    # A gap also closes when a setting ruins both arms.
+    if row["control_exact"] / row["control_n"] < _MIN_CONTROL_RATE:
+        return "uninformative: the controls collapsed"
+    if condition.startswith("repetition-aware"):
+        if not row["repeated_firing"] >= _MIN_FIRING_RATE:
+            return "uninformative: the rule hardly fired"
+        if not row["repeated_firing"] > row["control_firing"]:
+            return "uninformative: the rule fired as often on controls"
+    gap = Estimate(row["gap"], row["low"], row["high"])
+    return "the gap remains" if gap.low > 0 else "the gap reverses" if gap.high < 0 else "no gap shown"
+
+
+def decoding(takes: pd.DataFrame, method: str) -> Result:
+    table = []
+    for (model, condition), rows in word_arms(takes).groupby(["model", "condition"]):
+        row = {"model": model, "condition": condition or "as shipped", **gap_row(counted(rows, method), method)}
+        row["repeated_firing"] = _firing_rate(rows[rows.family == REPEATED])
+        row["control_firing"] = _firing_rate(rows[rows.family == CONTROL])
+        table.append(row | {"verdict": _verdict(row, condition)})
+    verdict = "; ".join(f"{row['condition']}: {row['verdict']}" for row in table)
+    return Result({"decoding": pd.DataFrame(table)}, {"verdict": verdict or "not estimated"})

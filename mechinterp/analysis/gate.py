@@ -1,0 +1,54 @@
+"""Did counting get worse than in a baseline run, beyond sampling noise?"""
+
+import pandas as pd
+
+from mechinterp.analysis.selection import MIN_K
+from mechinterp.errors import UserError
+from mechinterp.stats.tests import detectable_drop, sign_flip_p_below
+from mechinterp.stimuli import CONTROL
+
+
+def _item_rates(takes: pd.DataFrame, role: str) -> pd.DataFrame:
+    for column in ("model", "condition"):
+        if len(names := sorted(set(takes[column]))) > 1:
+            raise UserError(f"The {role} mixes several values of {column} ({names}). Give one.")
+    scorable = takes[takes.expected > 0]
+    return scorable.groupby("item_id").agg(rate=("exact", "mean"), k=("k", "first"), family=("family", "first"))
+
+
+def gate(baseline: pd.DataFrame, candidate: pd.DataFrame, alpha: float = 0.05) -> pd.DataFrame:
+    """Exact rates paired by item, in points. Counting is worse if any row's `worse` is true.
+
+    Long repeats get a test of their own, since easy items would dilute a fault there. The tests
+    share `alpha`.
+    """
+    before, after = _item_rates(baseline, "baseline"), _item_rates(candidate, "candidate")
+    if missing := sorted(before.index.difference(after.index)):
+        raise UserError(
+            f"The candidate lacks {len(missing)} of the baseline's items ({', '.join(missing[:5])}). "
+            "Give a failed item an empty transcript or a silent clip, so that it counts."
+        )
+    if before.empty:
+        raise UserError("The baseline has no item that can be counted.")
+    pairs = before.assign(after=after.rate)
+    scopes = {"all items": pairs}
+    hard = pairs[(pairs.k >= MIN_K) & (pairs.family != CONTROL)]
+    if 0 < len(hard) < len(pairs):
+        scopes[f"repeats, k >= {MIN_K}"] = hard
+    table = []
+    for scope, rows in scopes.items():
+        change = rows.after - rows.rate
+        p_value = min(1.0, len(scopes) * sign_flip_p_below(change))
+        table.append(
+            {
+                "scope": scope,
+                "items": len(rows),
+                "baseline": 100 * rows.rate.mean(),
+                "candidate": 100 * rows.after.mean(),
+                "change": 100 * change.mean(),
+                "p_value": p_value,
+                "smallest_detectable_drop": 100 * detectable_drop(change, alpha / len(scopes)),
+                "worse": p_value < alpha,
+            }
+        )
+    return pd.DataFrame(table)

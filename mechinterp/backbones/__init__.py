@@ -1,0 +1,1 @@
+"""One adapter for each model family, behind `protocol.Backbone`, and a lazy registry."""

@@ -1,0 +1,1 @@
+"""The bundled speech models, their codec and their vocabulary."""

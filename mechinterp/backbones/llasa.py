@@ -1,0 +1,83 @@
+"""Llasa: a Llama that writes XCodec2 codes as the tokens <|s_N|>."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformers import Xcodec2Model
+
+from mechinterp.backbones.causal_lm import CausalLmBackbone, around_text, load_tokenizer
+from mechinterp.backbones.protocol import Prompt
+from mechinterp.compute.checkpoints import load_strictly, revision_of
+from mechinterp.compute.linear import fast_linear
+from mechinterp.errors import UserError
+from mechinterp.sampling import Sampling
+
+CODEC = "HKUSTAudio/xcodec2-hf"
+_STOP = "<|SPEECH_GENERATION_END|>"
+_SPEECH_TOKEN = re.compile(r"<\|s_(\d+)\|>")
+_MESSAGES = [
+    {
+        "role": "user",
+        "content": "Convert the text to speech:"
+        "<|TEXT_UNDERSTANDING_START|>{text}<|TEXT_UNDERSTANDING_END|>",
+    },
+    {"role": "assistant", "content": "<|SPEECH_GENERATION_START|>"},
+]
+
+
+class LlasaBackbone(CausalLmBackbone):
+    """A checkpoint folder may hold its own codec in `codec/`; otherwise the released one is used."""
+
+    architecture = "llasa"
+
+    def __init__(self, source: str, device: torch.device, dtype: torch.dtype) -> None:
+        self.tokenizer = load_tokenizer(source)
+        vocabulary = self.tokenizer.get_vocab()
+        codes = {i: int(m[1]) for t, i in vocabulary.items() if (m := _SPEECH_TOKEN.fullmatch(t))}
+        if _STOP not in vocabulary or not codes or not self.tokenizer.chat_template:
+            raise UserError(
+                f"{source!r} is not a Llasa checkpoint: its tokenizer lacks the speech tokens or "
+                f"the chat template. For a language model, use text:{source}."
+            )
+        super().__init__(source, device, dtype)
+        self.stop_ids = torch.tensor([vocabulary[_STOP]], device=device)
+        self._code_of_token = torch.full(self.codebook_sizes, -1)
+        self._code_of_token[list(codes)] = torch.tensor(list(codes.values()))
+        self._around = around_text(self.tokenizer, _MESSAGES, continue_final_message=True)
+
+        own_codec = Path(source) / "codec"
+        codec_source = str(own_codec) if own_codec.is_dir() else CODEC
+        self.codec = load_strictly(Xcodec2Model, codec_source, torch.device("cpu"), torch.float32)
+        # Only the decoding half needs the device.
+        self.codec.quantizer.to(device)
+        self.codec.acoustic_decoder.to(device)
+        self.revision += f", codec {revision_of(codec_source)}"
+        self.sample_rate = self.codec.config.sampling_rate
+        self.frame_rate = self.sample_rate / self.codec.config.hop_length
+
+    @property
+    def sampling(self) -> Sampling:
+        # The model card sets temperature and top-p, and so inherits top-k 50 from transformers.
+        return Sampling(temperature=0.8, top_k=50)
+
+    def prompt(self, text: str) -> Prompt:
+        before, after = self._around
+        return self.tokenised_prompt(self.tokenizer, before, text, after, add_special_tokens=False)
+
+    def decode(
+        self,
+        frames: Int[Tensor, "frame codebook"],
+        prompt: Prompt,
+        hidden: Float[Tensor, "frame width"] | None = None,
+    ) -> Float[np.ndarray, " sample"]:
+        codes = self._code_of_token[frames[:, 0].cpu()]
+        codes = codes[codes >= 0]  # text tokens can be sampled, and have no sound
+        if not len(codes):
+            return np.zeros(0, np.float32)
+        with fast_linear(self.codec.acoustic_decoder):
+            audio = self.codec.decode(audio_codes=codes[None, None].to(self.device)).audio_values
+        return audio.ravel().cpu().numpy()

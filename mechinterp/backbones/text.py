@@ -1,0 +1,112 @@
+"""`text:`, any transformers causal language model. Its frames are text tokens."""
+
+import copy
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechinterp.backbones.causal_lm import CausalLmBackbone, around_text, load_tokenizer
+from mechinterp.backbones.protocol import Prompt
+from mechinterp.errors import UserError
+from mechinterp.sampling import Sampling
+
+_INSTRUCTION = "Repeat this text exactly, word for word, and write nothing else:\n"
+_EXAMPLES = ("A boat drifted past the old mill.", "We will meet at noon, if the train is on time.")
+# Generation settings that the engine does not implement, with the value that turns each off.
+_UNSUPPORTED = {
+    "num_beams": 1,
+    "typical_p": 1.0,
+    "top_h": None,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "bad_words_ids": None,
+    "sequence_bias": None,
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+}
+
+
+class TextBackbone(CausalLmBackbone):
+    def __init__(self, source: str, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(source, device, dtype)
+        self.tokenizer = load_tokenizer(source)
+        self.architecture = self.lm.config.model_type
+        stops = self.lm.generation_config.eos_token_id
+        self.stop_ids = torch.tensor([] if stops is None else stops, device=device).long().ravel()
+        self._before, self._after, self._add_special_tokens = "", "", True
+        self._check_head(source)
+
+    def _check_head(self, source: str) -> None:
+        ids = [5, 3, 8, 2]
+        theirs = self.lm(torch.tensor([ids], device=self.device), use_cache=False).logits
+        ours = self.logits(self.stack(inputs_embeds=self.embed_ids(ids)[None], use_cache=False)[0])
+        if not torch.allclose(ours.float(), theirs.float(), atol=1e-3, rtol=2e-2):
+            raise UserError(
+                f"{source!r} ({self.architecture}) does something between its embeddings, blocks "
+                "and head that the text family does not reproduce."
+            )
+
+    @property
+    def sampling(self) -> Sampling:
+        config = self.lm.generation_config
+        for name, off in _UNSUPPORTED.items():
+            if getattr(config, name, None) not in (None, off, []):
+                raise UserError(
+                    f"The generation config of {self.name!r} sets {name}, which the engine lacks. "
+                    "Pass sampling=mi.Sampling(...) to choose the settings yourself."
+                )
+        names = ["repetition_penalty"]
+        if config.do_sample:
+            names += ["temperature", "top_k", "top_p", "min_p"]
+        given = {name: value for name in names if (value := getattr(config, name)) is not None}
+        # Unless told otherwise, transformers is greedy, and samples from the top 50.
+        return (Sampling(top_k=50) if config.do_sample else Sampling(temperature=0)).updated(**given)
+
+    def prompt(self, text: str) -> Prompt:
+        return self.tokenised_prompt(
+            self.tokenizer, self._before, text, self._after, self._add_special_tokens
+        )
+
+    def logits(self, hidden: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows token"]:
+        config, logits = self.lm.config.get_text_config(), self.head(hidden)
+        if scale := getattr(config, "logit_scale", None):  # Cohere
+            logits = logits * scale
+        if scale := getattr(config, "logits_scaling", None):  # Granite
+            logits = logits / scale
+        if cap := getattr(config, "final_logit_softcapping", None):  # Gemma 2
+            logits = cap * torch.tanh(logits / cap)
+        return logits
+
+    def decode(
+        self,
+        frames: Int[Tensor, "frame codebook"],
+        prompt: Prompt,
+        hidden: Float[Tensor, "frame width"] | None = None,
+    ) -> str:
+        return self.tokenizer.decode(frames[:, 0].tolist(), skip_special_tokens=True)
+
+    def reader(self) -> "TextBackbone":
+        """The same weights behind a read-this-back prompt, with two worked examples."""
+        reader = copy.copy(self)
+        if self.tokenizer.chat_template:
+            messages = []
+            for example in _EXAMPLES:
+                messages.append({"role": "user", "content": _INSTRUCTION + example})
+                messages.append({"role": "assistant", "content": example})
+            messages.append({"role": "user", "content": _INSTRUCTION + "{text}"})
+            reader._before, reader._after = around_text(
+                self.tokenizer, messages, add_generation_prompt=True, enable_thinking=False
+            )
+            reader._add_special_tokens = False
+            return reader
+        shown = "".join(f"Text: {example}\nCopy: {example}\n" for example in _EXAMPLES)
+        reader._before, reader._after = f"{shown}Text: ", "\nCopy:"
+        # A base model never ends its turn, so the end of the line does.
+        pieces = self.tokenizer.batch_decode([[i] for i in range(len(self.tokenizer))])
+        line_ends = [i for i, piece in enumerate(pieces) if "\n" in piece]
+        reader.stop_ids = torch.cat([self.stop_ids, self.stop_ids.new_tensor(line_ends)])
+        return reader

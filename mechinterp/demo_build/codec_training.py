@@ -1,0 +1,51 @@
+"""Step 2: cluster the recorded frames into codes, and train the decoder that voices them."""
+
+import numpy as np
+import torch
+from rich.progress import track
+from sklearn.cluster import KMeans
+
+from mechinterp.backbones.demo import codec
+from mechinterp.backbones.demo.lexicon import Lexicon
+from mechinterp.demo_build.recordings import Rendition
+
+_STEPS = 5000
+_ROWS, _FRAMES = 8, 96
+
+
+def train_codec(recordings: dict[str, list[Rendition]]) -> tuple[codec.Decoder, Lexicon]:
+    torch.manual_seed(0)
+    clips = [clip for renditions in recordings.values() for clip in renditions]
+    frames = torch.cat(clips)
+    kmeans = KMeans(codec.CODES - 1, n_init=1, random_state=0).fit(frames.numpy())
+    # Code 0 is kept for pauses, so no word contains it.
+    codes = list((torch.from_numpy(kmeans.labels_).long() + 1).split([len(c) for c in clips]))
+    in_order = iter(codes)
+    lexicon = Lexicon({w: [next(in_order).tolist() for _ in r] for w, r in recordings.items()})
+
+    decoder = codec.Decoder()
+    decoder.centroids.requires_grad_(False)
+    decoder.centroids.weight[codec.SILENCE] = 0
+    decoder.centroids.weight[1:] = torch.from_numpy(kmeans.cluster_centers_)
+    torch.nn.init.zeros_(decoder.correction.weight)
+    torch.nn.init.normal_(decoder.embedding.weight, std=0.3)
+
+    pauses = len(clips) // 20
+    clips += [torch.zeros(2, frames.shape[1])] * pauses
+    codes += [torch.full((2,), codec.SILENCE)] * pauses
+    optimiser = torch.optim.AdamW(decoder.parameters(), weight_decay=0)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, _STEPS, pct_start=0.05)
+    rng = np.random.default_rng(0)
+    for _ in track(range(_STEPS), "Training the codec"):
+        picks = rng.integers(len(clips), size=_ROWS * _FRAMES // 3)
+        inputs, targets = (
+            torch.cat([source[i] for i in picks])[: _ROWS * _FRAMES].unflatten(0, (_ROWS, -1))
+            for source in (codes, clips)
+        )
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = torch.nn.functional.smooth_l1_loss(decoder(inputs), targets, beta=0.05)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        schedule.step()
+    return decoder.eval(), lexicon

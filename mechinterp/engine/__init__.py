@@ -1,0 +1,1 @@
+"""The one decode loop and the one teacher-forced pass, with their taps and edits."""

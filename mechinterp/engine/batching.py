@@ -1,0 +1,64 @@
+"""Batch sizes from the memory there is, and the limits that a text must respect."""
+
+from collections.abc import Iterator, Sequence
+
+from mechinterp.backbones.protocol import Backbone, Prompt
+from mechinterp.compute.device import free_bytes
+from mechinterp.errors import UserError
+
+_MEMORY_SHARE = 0.4
+
+
+def checked_prompt(model: Backbone, text: str) -> Prompt:
+    if not isinstance(text, str) or not text:
+        raise UserError(f"A text must be a non-empty string, not {text!r}.")
+    prompt = model.prompt(text)
+    if reason := past_limit(model, prompt, frames=1):
+        raise UserError(f"The text starting {text[:40]!r} is too long for {model.name}: {reason}.")
+    return prompt
+
+
+def frames_of_room(model: Backbone, prompt: Prompt) -> float:
+    """How many frames fit after the prompt. The last frame is never fed back."""
+    return model.max_positions - len(prompt) + 1 if model.max_positions else float("inf")
+
+
+def past_limit(model: Backbone, prompt: Prompt, frames: int) -> str | None:
+    """Why the model cannot take this prompt and that many frames, if it cannot."""
+    tokens = len(prompt.text_positions)
+    if model.max_text_tokens and tokens > model.max_text_tokens:
+        return f"{tokens} text tokens, and the limit is {model.max_text_tokens}"
+    if frames > frames_of_room(model, prompt):
+        return f"{len(prompt) + frames - 1} positions, and the limit is {model.max_positions}"
+    return None
+
+
+def activation_bytes(model: Backbone) -> int:
+    """A generous estimate of one block's working memory for one position."""
+    return 32 * model.stack.config.get_text_config().hidden_size * model.dtype.itemsize
+
+
+def cache_bytes(model: Backbone) -> int:
+    """Keys and values for one position, with the cache's spare room."""
+    config = model.stack.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = head_width * (getattr(config, "num_key_value_heads", None) or heads)
+    return 3 * len(model.blocks) * width * model.dtype.itemsize
+
+
+def batches(
+    model: Backbone, order: Sequence[int], row_bytes: Sequence[int], max_rows: int
+) -> Iterator[list[int]]:
+    """Cut `order` into runs that fit in memory when every row is padded to the largest."""
+    budget = _MEMORY_SHARE * free_bytes(model.device)
+    batch: list[int] = []
+    largest = 0
+    for index in order:
+        largest = max(largest, row_bytes[index])
+        if batch and (len(batch) == max_rows or largest * (len(batch) + 1) > budget):
+            yield batch
+            batch, largest = [], row_bytes[index]
+        batch.append(index)
+    if batch:
+        yield batch

@@ -1,0 +1,28 @@
+"""From a take's frames to its audio or its text."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Float
+
+from mechinterp.backbones.protocol import Backbone
+from mechinterp.engine.hooks import Edit
+from mechinterp.engine.teacher import checked_frames, teacher_force
+from mechinterp.take import Take
+
+
+def render(
+    model: Backbone, take: Take, edits: Sequence[Edit] = ()
+) -> Float[np.ndarray, " sample"] | str:
+    """The take's audio at `model.sample_rate`, or its text for a `text:` model.
+
+    Where the vocoder reads hidden states, they come from a second pass. An edit that was active
+    while sampling reaches them only if it is given here too.
+    """
+    hidden = None
+    if model.vocodes_hidden:
+        (capture,) = teacher_force(model, [take], edits=edits, final=True)
+        hidden = capture.final
+    with torch.no_grad():
+        return model.decode(checked_frames(model, take), model.prompt(take.text), hidden)

@@ -1,0 +1,131 @@
+"""The teacher-forced pass. Row t of everything it returns is the position that predicts frame t."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from mechinterp.backbones.protocol import Backbone, Prompt
+from mechinterp.compute.linear import fast_linear
+from mechinterp.engine import batching
+from mechinterp.engine.attention import Attended, attention_taps
+from mechinterp.engine.hooks import Edit, Hooks, checked_layers
+from mechinterp.errors import UserError
+from mechinterp.take import Take
+
+# Positions in one pass. More than this gains nothing on a CPU, and pads more.
+_MAX_POSITIONS = {"cpu": 1024, "cuda": 16_384}
+
+
+@dataclass
+class Capture:
+    take: Take
+    text_spans: Sequence[tuple[int, int]]
+    hidden: Float[Tensor, "layer frame width"]  # block outputs, before any final norm
+    attention: Float[Tensor, "layer head frame text"]
+    final: Float[Tensor, "frame width"] | None = None  # the stack's normalised output
+
+
+def checked_frames(model: Backbone, take: Take) -> Int[Tensor, "frame codebook"]:
+    frames = torch.from_numpy(take.frames)
+    frames = frames[:, None] if frames.ndim == 1 else frames
+    sizes = model.codebook_sizes
+    if frames.shape[1] != len(sizes):
+        raise UserError(
+            f"Take {take.id!r} has frames of shape {take.frames.shape}, but {model.name} needs "
+            f"[frame, {len(sizes)}]."
+        )
+    if ((frames < 0) | (frames >= torch.tensor(sizes))).any():
+        raise UserError(f"Take {take.id!r} holds a token outside 0 to {max(sizes) - 1}.")
+    return frames.to(model.device)
+
+
+def sequence_of(model: Backbone, take: Take) -> tuple[Prompt, Float[Tensor, "position width"]]:
+    """The prompt, and the stack's whole input: the prompt and every frame but the last."""
+    prompt = model.prompt(take.text)
+    fed = model.embed(checked_frames(model, take)[None, :-1], 0, [prompt])[0]
+    return prompt, torch.cat([prompt.embeds, fed])
+
+
+def _length(model: Backbone, take: Take) -> int:
+    prompt = batching.checked_prompt(model, take.text)
+    if reason := batching.past_limit(model, prompt, len(checked_frames(model, take))):
+        raise UserError(f"Take {take.id!r} is too long for {model.name}: {reason}.")
+    return len(prompt) + len(take.frames)
+
+
+def _pass(
+    model: Backbone,
+    takes: dict[int, Take],
+    layers: list[int],
+    attention_layers: list[int],
+    edits: Sequence[Edit],
+    final: bool,
+) -> list[Capture]:
+    prompts, sequences = zip(*(sequence_of(model, take) for take in takes.values()), strict=True)
+    # Padding on the right is never attended to, so it needs no mask and shifts no position.
+    embeds = pad_sequence(list(sequences), batch_first=True)
+    frames = torch.full(embeds.shape[:2], -1, device=model.device)
+    heads = getattr(model.stack.config.get_text_config(), "num_attention_heads", 0)
+    spans, captures = [], []
+    for row, (take, prompt) in enumerate(zip(takes.values(), prompts, strict=True)):
+        count = len(take.frames)
+        spans.append(slice(len(prompt) - 1, len(prompt) - 1 + count))
+        frames[row, spans[-1]] = torch.arange(count, device=model.device)
+        width = model.stack.config.get_text_config().hidden_size
+        hidden = embeds.new_empty(len(layers), count, width)
+        shape = (len(attention_layers), heads, count, len(prompt.text_positions))
+        captures.append(Capture(take, prompt.text_spans, hidden, embeds.new_empty(shape, dtype=torch.float32)))
+    columns = [torch.tensor(p.text_positions, device=model.device, dtype=torch.long) for p in prompts]
+
+    def keep_hidden(slot: int, hidden: Float[Tensor, "item position width"]) -> None:
+        for row, capture in enumerate(captures):
+            capture.hidden[slot] = hidden[row, spans[row]]
+
+    def keep_attention(slot: int, attended: Attended) -> None:
+        for row, capture in enumerate(captures):
+            capture.attention[slot] = attended.weights(row, spans[row], columns[row])
+
+    hooks = Hooks(model, edits, {x: partial(keep_hidden, slot) for slot, x in enumerate(layers)})
+    taps = {x: partial(keep_attention, slot) for slot, x in enumerate(attention_layers)}
+    indices = torch.tensor(list(takes), device=model.device)
+    stop_after = None if final else max([*layers, *attention_layers])
+    with attention_taps(model, dict(taps)), hooks.during_pass(indices, frames, stop_after):
+        output = model.stack(inputs_embeds=embeds, use_cache=False)[0]
+        for row, capture in enumerate(captures):
+            capture.final = output[row, spans[row]]
+    return captures
+
+
+def teacher_force(
+    model: Backbone,
+    takes: Sequence[Take],
+    layers: Sequence[int] = (),
+    attention_layers: Sequence[int] = (),
+    edits: Sequence[Edit] = (),
+    final: bool = False,
+) -> Iterator[Capture]:
+    """A capture of each take, longest first. Blocks past the last one wanted do not run."""
+    layers, attention_layers = checked_layers(model, layers), checked_layers(model, attention_layers)
+    for chosen in (layers, attention_layers):
+        if len(set(chosen)) < len(chosen):
+            raise UserError(f"A layer is listed twice in {chosen}.")
+    if not (layers or attention_layers or final):
+        raise UserError("Nothing to capture: both layers and attention_layers are empty.")
+    lengths = [_length(model, take) for take in takes]
+    order = sorted(range(len(takes)), key=lambda i: -lengths[i])
+    # A kept layer is a thirty-second of a block's working memory; attention is of the same order.
+    per_position = batching.activation_bytes(model) * (1 + (len(layers) + len(attention_layers)) // 16)
+    row_bytes = [per_position * length for length in lengths]
+    while order:
+        rows = max(1, _MAX_POSITIONS[model.device.type] // lengths[order[0]])
+        batch = next(batching.batches(model, order, row_bytes, rows))
+        del order[: len(batch)]
+        with fast_linear(model.stack):
+            captures = _pass(model, {i: takes[i] for i in batch}, layers, attention_layers, edits, final)
+        yield from captures
+        del captures

@@ -1,0 +1,83 @@
+"""What a judge makes of one clip: its transcript, its words, and whether it is speech at all."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Float
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.fft import rfft
+from scipy.signal import get_window, resample_poly
+
+from mechinterp.stimuli import Item
+
+if TYPE_CHECKING:
+    import torch
+
+_MIN_DURATION_S, _MIN_RMS = 0.05, 1e-5  # below either, the transcript is empty
+_WINDOW, _HOP, _POWER_FLOOR = 2048, 512, 1e-10
+_FRAMES_AT_ONCE = 256
+
+
+class Word(NamedTuple):
+    word: str
+    start_s: float
+    end_s: float
+
+
+class Judge(Protocol):
+    name: str
+    revision: str
+    sample_rate: int
+
+    def check(self, item: Item) -> None:
+        """Raise if this judge could never write one of the item's units."""
+
+    def hear(
+        self, audio: Float[np.ndarray, " sample"], item: Item, method: str = "default"
+    ) -> tuple[str, list[Word] | None]:
+        """The transcript, and the words found by sound if this judge can do that."""
+
+
+def load_judge(name: str, device: "str | torch.device | None" = None) -> Judge:
+    """Any transformers CTC model or Whisper, by Hub id or folder."""
+    from transformers import AutoConfig
+
+    from mechinterp.compute.checkpoints import loading
+    from mechinterp.judge.ctc import CtcRecogniser
+    from mechinterp.judge.whisper import WhisperRecogniser
+
+    with loading(name):
+        kind = AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
+    return (WhisperRecogniser if kind == "whisper" else CtcRecogniser)(name, device)
+
+
+def spectral_flatness(audio: Float[np.ndarray, " sample"]) -> float:
+    """The mean over frames of geometric over arithmetic mean power: near 0.56 for white noise."""
+    frames = sliding_window_view(np.pad(audio, _WINDOW // 2), _WINDOW)[::_HOP]
+    window, total = get_window("hann", _WINDOW).astype(np.float32), 0.0
+    for start in range(0, len(frames), _FRAMES_AT_ONCE):
+        spectrum = rfft(frames[start : start + _FRAMES_AT_ONCE] * window)
+        power = np.maximum(np.abs(spectrum) ** 2, _POWER_FLOOR)
+        total += float((np.exp(np.log(power).mean(1)) / power.mean(1)).sum())
+    return total / len(frames)
+
+
+def hear(
+    judge: Judge, audio: Float[np.ndarray, " sample"], rate: int, item: Item, method: str = "default"
+) -> dict[str, Any]:
+    """`transcript`, `words` (None unless counted by sound), `duration_s`, `rms`, `spectral_flatness`."""
+    duration = len(audio) / rate
+    rms = float(np.sqrt(np.einsum("i,i", audio, audio, dtype=np.float64) / max(len(audio), 1)))
+    flatness = spectral_flatness(audio)
+    transcript, words = "", None
+    if duration >= _MIN_DURATION_S and rms >= _MIN_RMS:
+        if rate != judge.sample_rate:
+            audio = resample_poly(audio, judge.sample_rate, rate)
+        transcript, words = judge.hear(audio.astype(np.float32, copy=False), item, method)
+    return {
+        "transcript": transcript,
+        "words": words,
+        "duration_s": duration,
+        "rms": rms,
+        "spectral_flatness": flatness,
+    }

@@ -1,0 +1,62 @@
+"""Count B, which reads a count from duration, and the paper's outcome labels. Both are diagnostics."""
+
+import numpy as np
+import pandas as pd
+
+MIN_DURATION_S, MIN_RMS, MAX_FLATNESS = 0.25, 0.001, 0.35
+_FIT_LEVELS = (["family", "template"], ["family"], [])
+
+
+def is_empty(takes: pd.DataFrame) -> pd.Series:
+    return (takes.duration_s < MIN_DURATION_S) | (takes.rms < MIN_RMS)
+
+
+def is_degenerate(takes: pd.DataFrame) -> pd.Series:
+    """Empty, noise-like or blank. A missing measurement fails no test."""
+    blank = takes.transcript.str.strip() == ""
+    return is_empty(takes) | (takes.spectral_flatness > MAX_FLATNESS) | blank
+
+
+def duration_fit(takes: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
+    """For each row, a and b of duration = a + b k, fitted on its model's short exact takes."""
+    usable = (takes.count_a == takes.expected) & (takes.k <= 3) & (takes.duration_s > 0.2)
+    k, duration = takes.k.where(usable), takes.duration_s.where(usable)
+    terms = pd.DataFrame({"k": k, "d": duration, "kk": k * k, "kd": k * duration})
+    a = b = pd.Series(np.nan, index=takes.index)
+    for level in _FIT_LEVELS:
+        keys = [takes[column] for column in ("model", "condition", *level)]
+        mean = terms.groupby(keys).transform("mean")
+        variance = mean.kk - mean.k**2
+        slope = ((mean.kd - mean.k * mean.d) / variance).where(variance > 1e-9, mean.d / mean.k)
+        fill = b.isna() & (slope > 0.001)
+        a, b = a.mask(fill, mean.d - slope * mean.k), b.mask(fill, slope)
+    return a, b
+
+
+def with_count_b(takes: pd.DataFrame, method: str) -> pd.DataFrame:
+    """Add `count_b`, `counts_disagree` and, where the table has none, `duration_ratio`."""
+    a, b = duration_fit(takes)
+    count_b = ((takes.duration_s - a) / b).round().clip(lower=0)
+    if method != "paper":
+        count_b *= takes.expected / takes.k  # a twister's duration counts sentences, not targets
+    predicted = a + b * takes.k
+    return takes.assign(
+        count_b=count_b.round().astype("Int64"),
+        counts_disagree=(takes.count_a - count_b).abs() > np.maximum(1, 0.15 * takes.expected),
+        duration_ratio=takes.duration_ratio.fillna(takes.duration_s / predicted.where(predicted > 0)),
+    )
+
+
+def outcomes(takes: pd.DataFrame) -> np.ndarray:
+    """The first label that matches. Comparisons with a missing value are false."""
+    ratio, error = takes.duration_ratio, takes.count_a - takes.expected
+    rules = {
+        "empty": is_empty(takes),
+        "degenerate": is_degenerate(takes),
+        "correct": (error == 0) & ratio.between(0.70, 1.45),
+        "loop": takes.hit_cap | (ratio > 1.6),
+        "overcount": error > 0,
+        "truncation": ratio < 0.70,
+        "undercount": error < 0,
+    }
+    return np.select(list(rules.values()), list(rules), default="miscount")

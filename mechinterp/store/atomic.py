@@ -1,0 +1,46 @@
+"""Files that are either whole or absent, whenever the writer is killed."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from uuid import uuid4
+
+import psutil
+
+_SUFFIX = ".partial"
+
+
+def _host() -> str:
+    return platform.node().replace(".", "-")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary path that becomes `path` if the block succeeds."""
+    temporary = path.with_name(f".{uuid4().hex[:8]}.{_host()}.{os.getpid()}{_SUFFIX}")
+    try:
+        yield temporary
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", newline="")
+
+
+def is_partial(path: Path) -> bool:
+    return path.name.startswith(".") and path.suffix == _SUFFIX
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Delete what killed writers on this machine left behind, sparing the work of live ones."""
+    for path in folder.rglob(f".*.{_host()}.*{_SUFFIX}"):
+        pid = path.stem.rpartition(".")[2]
+        if pid.isdigit() and not psutil.pid_exists(int(pid)):
+            path.unlink(missing_ok=True)

@@ -1,0 +1,127 @@
+"""A run folder. Each finished batch is one file that never changes, so workers need no locks."""
+
+import hashlib
+import json
+import math
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mechinterp.errors import UserError
+from mechinterp.store import atomic, tables
+from mechinterp.store.version import FORMAT_VERSION, require_readable
+
+_FORMAT = "mechinterp-run"
+Records = dict[str, dict[str, Any]]  # by take id
+
+
+def digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
+
+
+def as_json(value: Any) -> str:
+    """Standard JSON, in which a missing number is null."""
+
+    def plain(x: Any) -> Any:
+        if isinstance(x, pd.DataFrame):
+            return plain(x.to_dict("records"))
+        if isinstance(x, dict):
+            return {key: plain(item) for key, item in x.items()}
+        if isinstance(x, list | tuple):
+            return [plain(item) for item in x]
+        x = x.item() if isinstance(x, np.generic) else x
+        return None if x is pd.NA or (isinstance(x, float) and not math.isfinite(x)) else x
+
+    return json.dumps(plain(value), indent=2, ensure_ascii=False) + "\n"
+
+
+def _read_json(path: Path, remedy: str = "") -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). {remedy}".strip()) from error
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.study_path = self.path / "study.json"
+        self.report_path = self.path / "report.html"
+
+    def require_ours_and_writable(self) -> None:
+        """Refuse a folder that holds someone else's files, or that cannot be made. Writes nothing."""
+        try:
+            existing = next(p for p in (self.path, *self.path.resolve().parents) if p.exists())
+            tempfile.TemporaryFile(dir=existing).close()
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from error
+        if self.study_path.exists():
+            self.read_study()
+        elif self.path.exists() and not all(map(atomic.is_partial, self.path.iterdir())):
+            raise UserError(f"{self.path} holds other files and is not a run. Choose another --out.")
+
+    def read_study(self) -> dict[str, Any]:
+        if not self.study_path.is_file():
+            raise UserError(f"{self.path} is not a run folder: it has no study.json.")
+        study = _read_json(self.study_path)
+        if not isinstance(study, dict) or study.get("format") != _FORMAT:
+            raise UserError(f"{self.study_path} was not written by mechinterp.")
+        require_readable(self.study_path, study["format_version"])
+        return study
+
+    def write_study(self, study: dict[str, Any]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        stamp = {"format": _FORMAT, "format_version": FORMAT_VERSION}
+        atomic.write_text(self.study_path, as_json(stamp | study))
+        atomic.remove_abandoned(self.path)
+
+    def file(self, *parts: str) -> Path:
+        """A path inside the run, with its folder made."""
+        path = self.path.joinpath(*parts)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def clip(self, take_id: str) -> Path:
+        return self.file("audio", f"{take_id}.flac")
+
+    def add_records(self, kind: str, records: Records) -> None:
+        path = self.file(kind, f"{digest(sorted(records))}.json")
+        atomic.write_text(path, json.dumps(records, separators=(",", ":"), ensure_ascii=False))
+
+    def records(self, kind: str) -> Records:
+        merged: Records = {}
+        for path in sorted((self.path / kind).glob("*.json")):
+            merged |= _read_json(path, "Delete it, and run again to redo that batch.")
+        return merged
+
+    def states_files(self) -> list[Path]:
+        return sorted(self.path.glob("states/*.h5"))
+
+    def new_states_file(self, take_ids: Iterable[str]) -> Path:
+        return self.file("states", f"{digest(sorted(take_ids))}.h5")
+
+    def write_table(self, name: str, table: pd.DataFrame) -> None:
+        atomic.write_text(self.file(f"{name}.csv"), tables.as_csv(table))
+
+    def write_results(self, results: dict[str, pd.DataFrame], summary: dict[str, Any]) -> None:
+        """Replace the last results, removing the tables of theirs that these lack."""
+        outdated = set(self.summary().get("tables", ())) - results.keys()
+        for name, table in results.items():
+            self.write_table(f"results/{name}", table)
+        for path in self.path.glob("results/*.csv"):
+            if path.stem in outdated:
+                path.unlink()
+        summary = summary | {"tables": list(results)}
+        atomic.write_text(self.file("results", "summary.json"), as_json(summary))
+
+    def summary(self) -> dict[str, Any]:
+        path = self.path / "results" / "summary.json"
+        return _read_json(path, "Delete it, and analyze again.") if path.exists() else {}
+
+    def results(self) -> dict[str, pd.DataFrame]:
+        paths = (self.path / "results" / f"{name}.csv" for name in self.summary().get("tables", ()))
+        return {path.stem: tables.read_result(path) for path in paths if path.exists()}

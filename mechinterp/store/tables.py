@@ -1,0 +1,141 @@
+"""CSV as people and spreadsheets save it, and CSV that stays text when a spreadsheet opens it."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mechinterp.errors import UserError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_FILE_BYTES = 256 * 2**20
+_LINES_ABOVE_HEADER = 50
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_FLAGS = dict.fromkeys(("true", "yes", "y", "t", "1"), True) | dict.fromkeys(
+    ("false", "no", "n", "f", "0", ""), False
+)
+_MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UserError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MB.")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+class Row(dict[str, str]):
+    """One line's cells by column name. A column that the file lacks reads as empty."""
+
+    where = ""  # the file and line, for messages
+
+    def __missing__(self, column: str) -> str:
+        return ""
+
+    def fault(self, message: str) -> UserError:
+        return UserError(f"{self.where}: {message}")
+
+    def number(self, column: str) -> float:
+        """NaN if the cell is empty. A comma is a decimal mark: nothing here reaches thousands."""
+        if self[column].lower() in _MISSING:
+            return math.nan
+        try:
+            value = float(self[column].replace(",", "."))
+        except ValueError:
+            value = math.nan
+        if not 0 <= value < math.inf:
+            raise self.fault(f"{column} must be a number from 0 up, not {self[column]!r}.")
+        return value
+
+    def integer(self, column: str, default: int) -> int:
+        if not self[column]:
+            return default
+        if not (match := re.fullmatch(r"([+-]?[0-9]+)(?:[.,]00?)?", self[column])):
+            raise self.fault(f"{column} must be a plain whole number, not {self[column]!r}.")
+        return int(match[1])
+
+    def flag(self, column: str) -> bool:
+        if self[column].lower() not in _FLAGS:
+            raise self.fault(f"{column} must be true or false, not {self[column]!r}.")
+        return _FLAGS[self[column].lower()]
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cell.strip())).lower()
+
+
+def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[int, str]:
+    """The number of lines above the header, and the separator that it uses."""
+    for above, line in enumerate(islice(io.StringIO(text), _LINES_ABOVE_HEADER)):
+        for separator in ",;\t|":
+            cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
+            if set(required) <= set(map(_column_name, cells)):
+                return above, separator
+    raise UserError(f"{path} needs a header row with the columns {' and '.join(required)}.")
+
+
+def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:
+    """Every cell stays text, "NA" included. Titles, empty rows and repeated headers are skipped."""
+    text = read_text(path)
+    above, separator = _find_header(path, text, required)
+    lines = islice(io.StringIO(text), above, None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        header = [_column_name(cell) for cell in next(reader)]
+        if twice := [name for name in header if name and header.count(name) > 1]:
+            raise UserError(f"{path} has two columns named {twice[0]!r}.")
+        while not header[-1]:
+            header.pop()
+        for cells in reader:
+            cells = [_unescaped(cell.strip()) for cell in cells]
+            row = Row(zip(header, cells, strict=False))
+            row.where = f"{path}, line {above + reader.line_num}"
+            if not any(cells) or all(_column_name(row[name]) == name for name in required):
+                continue
+            if any(cells[len(header) :]):
+                raise row.fault(f"more cells than columns. Quote any text that holds {separator!r}.")
+            yield row
+    except csv.Error as error:
+        raise UserError(f"{path}, line {above + reader.line_num}: broken CSV ({error}).") from error
+
+
+def _escaped(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _unescaped(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def rows_as_csv(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, lineterminator="\n")
+    writer.writerow(map(_escaped, header))
+    writer.writerows(map(_escaped, row) for row in rows)
+    return buffer.getvalue()
+
+
+def as_csv(table: "pd.DataFrame") -> str:
+    cells = table.astype(object).where(table.notna(), "")
+    return rows_as_csv(table.columns, cells.itertuples(index=False))
+
+
+def read_result(path: Path) -> "pd.DataFrame":
+    """A table that `as_csv` wrote."""
+    import pandas as pd
+
+    table = pd.read_csv(path, keep_default_na=False, na_values=[""], float_precision="round_trip")
+    for column in table.select_dtypes(exclude=["number", "bool"]):
+        table[column] = table[column].map(lambda x: _unescaped(x) if isinstance(x, str) else x)
+    return table

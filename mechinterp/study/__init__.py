@@ -1,0 +1,1 @@
+"""Settings, stages and resuming: the only code that joins the other parts."""

@@ -1,0 +1,109 @@
+"""`generate`, `record` and `logits`: the engine and the store, joined for use from Python."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from jaxtyping import Float
+from pydantic import ValidationError
+from torch import Tensor
+
+from mechinterp.backbones.protocol import Backbone
+from mechinterp.compute.device import dtype_name
+from mechinterp.engine.decode import Request, generate_batches
+from mechinterp.engine.hooks import Edit, checked_layers
+from mechinterp.engine.noise import noise_key
+from mechinterp.engine.teacher import teacher_force
+from mechinterp.errors import UserError, invalid
+from mechinterp.sampling import Sampling
+from mechinterp.store.states import writing_states
+from mechinterp.take import Take
+
+
+def generate(
+    model: Backbone,
+    texts: str | Iterable[str],
+    seeds: int | Iterable[int] = (0,),
+    max_frames: int | Iterable[int] = 2048,
+    sampling: Sampling | None = None,
+    edits: Sequence[Edit] = (),
+    batch_size: int | None = None,
+    **changes: Any,
+) -> list[Take]:
+    """One take for each text and seed: every seed of the first text, then of the second.
+
+    `max_frames` is one budget, or one for each text. Sampling follows the checkpoint unless
+    `sampling` replaces it, or keywords such as `temperature=0` or `top_p=0.9` change it.
+    """
+    texts = [texts] if isinstance(texts, str) else list(texts)
+    seeds = list(seeds) if isinstance(seeds, Iterable) else [seeds]
+    budgets = list(max_frames) if isinstance(max_frames, Iterable) else [max_frames] * len(texts)
+    if len(budgets) != len(texts):
+        raise UserError(f"max_frames has {len(budgets)} budgets for {len(texts)} texts.")
+    if not all(isinstance(budget, Integral) and budget > 0 for budget in budgets):
+        raise UserError(f"max_frames must be whole numbers from 1 up, not {max_frames}.")
+    if not all(isinstance(seed, Integral) for seed in seeds) or len(set(seeds)) < len(seeds):
+        raise UserError(f"seeds must be distinct whole numbers, not {seeds}.")
+    try:
+        sampling = (sampling or model.sampling).updated(**changes)
+    except ValidationError as error:
+        raise invalid(error, Sampling.model_fields) from None
+    # The text's digest keeps ids from separate calls apart, so they can share a states file.
+    requests = [
+        Request(f"{i}-{noise_key(text, 0) % 16**6:06x}_s{seed}", text, int(seed), int(budget))
+        for i, (text, budget) in enumerate(zip(texts, budgets, strict=True))
+        for seed in seeds
+    ]
+    takes: dict[int, Take] = {}
+    for batch in generate_batches(model, requests, sampling, edits, batch_size):
+        takes |= batch
+    return [takes[i] for i in range(len(requests))]
+
+
+def record(
+    model: Backbone,
+    takes: Take | Iterable[Take],
+    path: str | Path,
+    layers: Iterable[int] | None = None,
+    attention_layers: Iterable[int] = (),
+    edits: Sequence[Edit] = (),
+    final: bool = False,
+    on_finish: Callable[[int], None] = lambda count: None,
+) -> Path:
+    """Teacher-force `takes` into an HDF5 file: every block's output, unless `layers` says which.
+
+    `final` also stores the last block's output after the final norm.
+    """
+    takes = [takes] if isinstance(takes, Take) else list(takes)
+    for take_id, count in Counter(take.id for take in takes).items():
+        if count > 1 or not isinstance(take_id, str) or not take_id:
+            raise UserError(f"Take ids must be distinct, non-empty strings; {take_id!r} is not.")
+    layers = checked_layers(model, list(range(len(model.blocks)) if layers is None else layers))
+    attention_layers = checked_layers(model, list(attention_layers))
+    with writing_states(
+        Path(path),
+        model=model.name,
+        revision=model.revision,
+        dtype=dtype_name(model.dtype),
+        layers=layers,
+        attention_layers=attention_layers,
+    ) as writer:
+        for capture in teacher_force(model, takes, layers, attention_layers, edits, final):
+            hidden = capture.hidden.cpu()
+            if hidden.dtype == torch.bfloat16:
+                hidden = hidden.view(torch.uint16)
+            attention = capture.attention.cpu().numpy()
+            normalised = None if capture.final is None else capture.final.float().cpu().numpy()
+            writer.add(capture.take, capture.text_spans, hidden.numpy(), attention, normalised)
+            on_finish(1)
+            del capture, hidden, attention  # or two takes' states would be in memory at once
+    return Path(path)
+
+
+def logits(model: Backbone, take: Take, edits: Sequence[Edit] = ()) -> Float[Tensor, "frame token"]:
+    """The teacher-forced logits for each frame's first codebook."""
+    (capture,) = teacher_force(model, [take], edits=edits, final=True)
+    return model.logits(cast(Tensor, capture.final)).float()
