@@ -1,7 +1,13 @@
+from .analysis.attention import attention_boundaries as attention_boundaries
+from .analysis.attention import flatness as flatness
+from .analysis.attention import unit_columns as unit_columns
+from .analysis.rank import effective_rank as effective_rank
+from .analysis.ridge_probe import probe as probe
 from .backbones.protocol import Backbone as Backbone
 from .backbones.protocol import Prompt as Prompt
 from .backbones.registry import load as load
 from .engine.hooks import Edit as Edit
+from .engine.jacobian import map_singular_values as map_singular_values
 from .engine.render import render as render
 from .errors import UserError as UserError
 from .sampling import Sampling as Sampling
@@ -9,4 +15,11 @@ from .store.states import open_states as open_states
 from .study.api import generate as generate
 from .study.api import logits as logits
 from .study.api import record as record
+from .study.audit import audit as audit
+from .study.comparing import gate as gate
+from .study.comparing import panel as panel
+from .study.outside import score as score
+from .study.pipeline import run as run
+from .study.run import Run as Run
+from .study.selection import items as items
 from .take import Take as Take

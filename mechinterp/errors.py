@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from pydantic import ValidationError
 
 
+METHODS = ("default", "paper")
+
+
 class UserError(ValueError):
     """A mistake the user can fix. The command line prints the message and exits with status 2."""
 
@@ -33,3 +36,8 @@ def invalid(error: "ValidationError", known: Iterable[str]) -> UserError:
     if fault["type"] == "value_error":
         return UserError(str(fault["ctx"]["error"]))
     return UserError(f"Setting {name!r} cannot be {fault['input']!r}. {fault['msg']}.")
+
+
+def require_method(method: str) -> None:
+    if method not in METHODS:
+        raise unknown("method", method, METHODS)

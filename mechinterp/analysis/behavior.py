@@ -15,8 +15,8 @@ from mechinterp.analysis.selection import (
     unheard_words,
     word_arms,
 )
+from mechinterp.errors import METHODS
 
-METHODS = ("default", "paper")
 _ARMS = {
     "extension": horizon.extension,
     "period": period.period_ladder,

@@ -37,7 +37,11 @@ def _verdict(row: dict, condition: str) -> str:
 def decoding(takes: pd.DataFrame, method: str) -> Result:
     table = []
     for (model, condition), rows in word_arms(takes).groupby(["model", "condition"]):
-        row = {"model": model, "condition": condition or "as shipped", **gap_row(counted(rows, method), method)}
+        row = {
+            "model": model,
+            "condition": condition or "as shipped",
+            **gap_row(counted(rows, method), method),
+        }
         row["repeated_firing"] = _firing_rate(rows[rows.family == REPEATED])
         row["control_firing"] = _firing_rate(rows[rows.family == CONTROL])
         table.append(row | {"verdict": _verdict(row, condition)})

@@ -12,7 +12,9 @@ AGGREGATIONS = ("pooled", "checkpoint", "architecture")
 _TEMPLATE_DRAWS = 4000
 
 
-def arm_difference(values: np.ndarray, is_control: np.ndarray, centre: Any = np.mean, min_rows: int = 1) -> float:
+def arm_difference(
+    values: np.ndarray, is_control: np.ndarray, centre: Any = np.mean, min_rows: int = 1
+) -> float:
     control, repeated = values[is_control], values[~is_control]
     if min(len(control), len(repeated)) < min_rows:
         return np.nan
@@ -47,18 +49,22 @@ def gap_estimate(rows: pd.DataFrame, method: str) -> Estimate:
     is_control = rows.family == CONTROL
     if is_control.all() or not is_control.any():
         return Estimate(reason="both word arms need a usable take")
-    estimate = clustered(rows[["template", "family", "exact"]], "template", exact_gap, method, _TEMPLATE_DRAWS)
+    estimate = clustered(
+        rows[["template", "family", "exact"]], "template", exact_gap, method, _TEMPLATE_DRAWS
+    )
     if method == "paper" or estimate.reason:
         return estimate
     # Templates that happen to agree must not shrink the interval below plain sampling noise.
     floor = newcombe(rows.exact[is_control], rows.exact[~is_control])
-    low, high = min(estimate.low, 100 * floor.low), max(estimate.high, 100 * floor.high)
-    return Estimate(estimate.value, max(low, -100.0), min(high, 100.0))
+    return estimate.covering(floor.mapped(lambda x: 100 * x)).mapped(lambda x: np.clip(x, -100, 100))
 
 
 def gap_row(rows: pd.DataFrame, method: str) -> dict[str, Any]:
     cells = {}
-    for arm, exact in ("control", rows.exact[rows.family == CONTROL]), ("repeated", rows.exact[rows.family != CONTROL]):
+    for arm, exact in (
+        ("control", rows.exact[rows.family == CONTROL]),
+        ("repeated", rows.exact[rows.family != CONTROL]),
+    ):
         cells |= {f"{arm}_exact": int(exact.sum()), f"{arm}_n": len(exact)}
     return cells | gap_estimate(rows, method).named("gap")
 

@@ -13,7 +13,9 @@ def _item_rates(takes: pd.DataFrame, role: str) -> pd.DataFrame:
         if len(names := sorted(set(takes[column]))) > 1:
             raise UserError(f"The {role} mixes several values of {column} ({names}). Give one.")
     scorable = takes[takes.expected > 0]
-    return scorable.groupby("item_id").agg(rate=("exact", "mean"), k=("k", "first"), family=("family", "first"))
+    return scorable.groupby("item_id").agg(
+        rate=("exact", "mean"), k=("k", "first"), family=("family", "first")
+    )
 
 
 def gate(baseline: pd.DataFrame, candidate: pd.DataFrame, alpha: float = 0.05) -> pd.DataFrame:

@@ -5,7 +5,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from mechinterp.analysis.result import Result
-from mechinterp.analysis.selection import MIN_K, counted, main_set, word_arms
+from mechinterp.analysis.selection import ARMS, MIN_K, counted, main_set, word_arms
 from mechinterp.stimuli import CONTROL, REPEATED
 
 _MIN_COUNTS = 4
@@ -62,7 +62,13 @@ def horizon_fit(k: Ladder, count: Ladder, method: str = "default") -> dict[str, 
     if method != "paper" and horizon == grid[-1]:  # the edge of the search is not an estimate
         horizon, verdict = np.nan, verdict.replace("soft horizon", NO_HORIZON)
     named = {f"{name.replace(' ', '_')}_error": error for name, error in errors.items()}
-    return {"constant": float(count.mean()), "slope": slope, "horizon": horizon, **named, "verdict": verdict}
+    return {
+        "constant": float(count.mean()),
+        "slope": slope,
+        "horizon": horizon,
+        **named,
+        "verdict": verdict,
+    }
 
 
 def _medians(rows: pd.DataFrame) -> tuple[Ladder, Ladder]:
@@ -91,12 +97,20 @@ def extension(takes: pd.DataFrame, method: str) -> Result:
             return Result.missing(f"each arm needs extension takes, and {_MIN_COUNTS} counts in all")
         horizon = soft_horizon(k, count, grid)[0]
         horizons[family] = np.nan if method != "paper" and horizon == grid[-1] else horizon
-        table.append(pd.DataFrame({"family": family, "k": k.astype(int), "median_count": count, "horizon": horizons[family]}))
+        table.append(
+            pd.DataFrame(
+                {
+                    "family": family,
+                    "k": k.astype(int),
+                    "median_count": count,
+                    "horizon": horizons[family],
+                }
+            )
+        )
     ratio = horizons[CONTROL] / horizons[REPEATED]
-    arms = {"repeated": REPEATED, "control": CONTROL}
-    if unbounded := [arm for arm, family in arms.items() if np.isnan(horizons[family])]:
+    if unbounded := [arm for arm, family in ARMS.items() if np.isnan(horizons[family])]:
         verdict = f"{NO_HORIZON} for the {' or the '.join(unbounded)} arm"
     else:
         verdict = f"the control horizon is {ratio:.2f} times the repeated one"
-    summary = {f"{arm}_horizon": horizons[family] for arm, family in arms.items()}
+    summary = {f"{arm}_horizon": horizons[family] for arm, family in ARMS.items()}
     return Result({"extension": pd.concat(table)}, summary | {"ratio": ratio, "verdict": verdict})

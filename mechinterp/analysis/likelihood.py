@@ -20,7 +20,9 @@ def likelihood(texts: pd.DataFrame, method: str = "default") -> Result:
     difference = clustered(pairs, "template", lambda rows: rows.difference.mean(), method, _DRAWS)
     verdict = "no difference shown"
     if difference.excludes_zero:
-        verdict = f"the repeated texts are {'more' if difference.value > 0 else 'less'} likely than their controls"
+        verdict = (
+            f"the repeated texts are {'more' if difference.value > 0 else 'less'} likely than their controls"
+        )
     summary = {
         "repeated": pairs.repeated.mean(),
         "control": pairs.control.mean(),

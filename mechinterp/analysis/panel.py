@@ -47,11 +47,31 @@ def six_intervals(rows: pd.DataFrame, checkpoints: pd.DataFrame) -> pd.DataFrame
         cell=rows.template + "/" + rows.k.astype(str),
     )
     constructions = [
-        ("mixed model", "architecture", lambda unit: regression.mixed_effect(design, [unit, "model", "cell"], unit)),
-        ("OLS clustered by architecture", "architecture", lambda unit: regression.clustered_effect(design, unit)),
-        ("OLS clustered by checkpoint", "model", lambda unit: regression.clustered_effect(design, unit)),
-        ("t on architecture means", "architecture", lambda unit: intervals.t_interval(checkpoints.groupby(unit).gap.mean())),
-        ("resampling architectures", "architecture", lambda unit: _resampled_pooled_gap(checkpoints, unit)),
+        (
+            "mixed model",
+            "architecture",
+            lambda unit: regression.mixed_effect(design, [unit, "model", "cell"], unit),
+        ),
+        (
+            "OLS clustered by architecture",
+            "architecture",
+            lambda unit: regression.clustered_effect(design, unit),
+        ),
+        (
+            "OLS clustered by checkpoint",
+            "model",
+            lambda unit: regression.clustered_effect(design, unit),
+        ),
+        (
+            "t on architecture means",
+            "architecture",
+            lambda unit: intervals.t_interval(checkpoints.groupby(unit).gap.mean()),
+        ),
+        (
+            "resampling architectures",
+            "architecture",
+            lambda unit: _resampled_pooled_gap(checkpoints, unit),
+        ),
         ("resampling checkpoints", "model", lambda unit: _resampled_pooled_gap(checkpoints, unit)),
     ]
     table = []

@@ -93,12 +93,22 @@ def period_ladder(takes: pd.DataFrame, method: str) -> Result:
     odd = odd_period_verdict({p: mean_rate(at_24, at_24.period == p) for p in range(2, 9)})
     if np.isfinite(deficit.value) and not _is_real(deficit, method):
         ratio, verdict, odd = np.nan, _NO_DEFICIT, _NO_DEFICIT
-    rules = [{"rule": rule, "deficit_ratio": _deficit_ratio(part, unit)} for rule, part, unit in under_each_rule(takes)]
-    summary = {"deficit_ratio": ratio, "verdict": verdict, "odd_periods": odd, "reason": deficit.reason}
+    rules = [
+        {"rule": rule, "deficit_ratio": _deficit_ratio(part, unit)}
+        for rule, part, unit in under_each_rule(takes)
+    ]
+    summary = {
+        "deficit_ratio": ratio,
+        "verdict": verdict,
+        "odd_periods": odd,
+        "reason": deficit.reason,
+    }
     return Result({"period": pd.DataFrame(table), "period_rules": pd.DataFrame(rules)}, summary)
 
 
-def _recovery(base: pd.DataFrame, variant: pd.DataFrame, ceiling: pd.DataFrame, method: str) -> dict[str, Any]:
+def _recovery(
+    base: pd.DataFrame, variant: pd.DataFrame, ceiling: pd.DataFrame, method: str
+) -> dict[str, Any]:
     """R = (E(variant) - E(base)) / (E(ceiling) - E(base))."""
     parts = {"base": base, "variant": variant, "ceiling": ceiling}
     rows = pd.concat([part.assign(role=role) for role, part in parts.items()])
@@ -135,7 +145,10 @@ def shuffled(takes: pd.DataFrame, method: str) -> Result:
     ordered, mixed = rows[rows.variant == "z"], rows[rows.variant != "z"]
     ceiling = ordered[ordered.period == _CEILING]
     table = [
-        {"period": p, **_recovery(ordered[ordered.period == p], mixed[mixed.period == p], ceiling, method)}
+        {
+            "period": p,
+            **_recovery(ordered[ordered.period == p], mixed[mixed.period == p], ceiling, method),
+        }
         for p in (2, 4, _CEILING)
     ]
     table[0]["verdict"] = "not interpretable, since shuffling two words makes runs"

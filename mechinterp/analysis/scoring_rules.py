@@ -38,7 +38,10 @@ def exclusion_table(takes: pd.DataFrame) -> pd.DataFrame:
 
     table = []
     for exclusion in ("ablation", *EXCLUSIONS):
-        removed, remaining = remaining.family[remaining[exclusion]], remaining[~remaining[exclusion]]
+        removed, remaining = (
+            remaining.family[remaining[exclusion]],
+            remaining[~remaining[exclusion]],
+        )
         gap = lifted(exclusion) if exclusion in EXCLUSIONS else float("nan")
         table.append((exclusion, (removed == REPEATED).sum(), (removed == CONTROL).sum(), gap))
     totals = (sum(row[column] for row in table[1:]) for column in (1, 2))

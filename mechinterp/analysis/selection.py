@@ -9,6 +9,7 @@ from mechinterp.judge.normalise import paper_words_of, words_of
 from mechinterp.stimuli import CONTROL, REPEATED
 
 MIN_K = 6  # gaps are measured from here up
+ARMS = {"repeated": REPEATED, "control": CONTROL}
 _MIN_REQUESTS, _MIN_SHARE_HEARD = 10, 0.05
 EXCLUSIONS = ("degenerate", "unmeasurable", "hit_cap")  # after ablations, in the paper's order
 

@@ -67,8 +67,6 @@ def load_tokenizer(source: str) -> Any:
 
 def around_text(tokenizer: Any, messages: list[dict[str, str]], **options: bool) -> tuple[str, str]:
     """The chat template's output before and after the "{text}" in `messages`."""
-    rendered = tokenizer.apply_chat_template(
-        messages, tokenize=False, date_string=TEMPLATE_DATE, **options
-    )
+    rendered = tokenizer.apply_chat_template(messages, tokenize=False, date_string=TEMPLATE_DATE, **options)
     before, _, after = rendered.partition("{text}")
     return before, after

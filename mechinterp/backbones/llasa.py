@@ -22,8 +22,7 @@ _SPEECH_TOKEN = re.compile(r"<\|s_(\d+)\|>")
 _MESSAGES = [
     {
         "role": "user",
-        "content": "Convert the text to speech:"
-        "<|TEXT_UNDERSTANDING_START|>{text}<|TEXT_UNDERSTANDING_END|>",
+        "content": "Convert the text to speech:<|TEXT_UNDERSTANDING_START|>{text}<|TEXT_UNDERSTANDING_END|>",
     },
     {"role": "assistant", "content": "<|SPEECH_GENERATION_START|>"},
 ]

@@ -15,6 +15,7 @@ from scipy.signal import resample_poly
 from mechinterp.errors import UserError
 
 SAMPLE_RATE = 16_000
+_VOICES = "rhasspy/piper-voices"
 _HOP = 256  # samples per unit of Piper's durations
 
 
@@ -29,14 +30,16 @@ class PiperVoice:
             raise UserError('Piper voices need an extra: pip install ".[piper]"') from None
         if shutil.which("espeak-ng") is None:
             raise UserError("Piper voices need espeak-ng. On Debian: apt install espeak-ng")
+        if name.count("-") != 2:
+            raise UserError(f"A Piper voice is named like en_US-john-medium, not {name!r}.")
+        self.name = name
         locale, speaker, quality = name.split("-")
         stem = f"{locale.partition('_')[0]}/{locale}/{speaker}/{quality}/{name}.onnx"
-        self.config = json.loads(
-            Path(hf_hub_download("rhasspy/piper-voices", f"{stem}.json")).read_bytes()
-        )
-        model = onnx.load_from_string(
-            Path(hf_hub_download("rhasspy/piper-voices", stem)).read_bytes()
-        )
+        try:
+            graph, config = (Path(hf_hub_download(_VOICES, f)).read_bytes() for f in (stem, f"{stem}.json"))
+        except OSError as error:
+            raise UserError(f"Cannot download the Piper voice {name!r} from {_VOICES}.") from error
+        self.config, model = json.loads(config), onnx.load_from_string(graph)
         # The graph's one Ceil node holds the duration of each phoneme.
         (durations,) = (node.output[0] for node in model.graph.node if node.op_type == "Ceil")
         model.graph.output.append(onnx.ValueInfoProto(name=durations))
@@ -45,10 +48,12 @@ class PiperVoice:
 
     def phonemes(self, text: str) -> str:
         command = ["espeak-ng", "-q", "--ipa", "-v", self.config["espeak"]["voice"], "--stdin"]
-        result = subprocess.run(
-            command, input=text, capture_output=True, encoding="utf-8", check=True
-        )
+        result = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", check=True)
         return unicodedata.normalize("NFD", " ".join(result.stdout.split()))
+
+    def say(self, text: str) -> Float[np.ndarray, " sample"]:
+        """One clause or one word, at 16 kHz."""
+        return self._say(self.phonemes(text) + ".", 1.0)[0]
 
     def say_words(
         self, words: Sequence[str], separator: str = ", ", length_scale: float = 1.0
@@ -72,9 +77,7 @@ class PiperVoice:
             {
                 "input": np.array([ids], np.int64),
                 "input_lengths": np.array([len(ids)], np.int64),
-                "scales": np.array(
-                    [noise["noise_scale"], length_scale, noise["noise_w"]], np.float32
-                ),
+                "scales": np.array([noise["noise_scale"], length_scale, noise["noise_w"]], np.float32),
             },
         )
         rate = self.config["audio"]["sample_rate"]

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from mechinterp.judge import DEFAULT_JUDGE
 from mechinterp.sampling import Sampling
 
 
@@ -59,7 +60,7 @@ class Backbone(ABC):
     frame_rate: float | None = None  # frames a second; None for a model that does not speak
     sample_rate: int = 0
     vocodes_hidden = False  # True if `decode` needs the stack's final states
-    default_judge = "facebook/wav2vec2-large-960h-lv60-self"
+    default_judge = DEFAULT_JUDGE
 
     @property
     def device(self) -> torch.device:

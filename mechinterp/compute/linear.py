@@ -7,6 +7,7 @@ weights on every decode step. oneDNN ships in the same wheel and does the same a
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -37,9 +38,24 @@ def onednn_linear(
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
+class _FixedLinear(torch.autograd.Function):
+    """A linear layer that is differentiable, to any order, in its input alone."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: tuple[Tensor, Tensor], bias: Tensor | None, x: Tensor) -> Tensor:
+        ctx.weights = weights  # the weight, and its transpose
+        return onednn_linear(weights[0], bias, x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, _FixedLinear.apply(ctx.weights[::-1], None, gradient)
+
+
 @contextmanager
-def fast_linear(*modules: nn.Module, pack: bool = False) -> Iterator[None]:
-    """Run the large linear layers inside `modules` through oneDNN, without gradients.
+def fast_linear(*modules: nn.Module, pack: bool = False, grad: bool = False) -> Iterator[None]:
+    """Run the large linear layers inside `modules` through oneDNN.
+
+    Gradients are off, unless `grad` asks for those with respect to the inputs.
 
     `pack` copies the weights into the kernel's own layout, memory allowing, which pays off over
     many small steps. The copies end with the context, so they cannot go stale.
@@ -55,13 +71,21 @@ def fast_linear(*modules: nn.Module, pack: bool = False) -> Iterator[None]:
         and layer.weight.numel() >= MIN_WEIGHTS
         and onednn_applies(layer.weight)
     }
-    pack = pack and 2 * sum(w.nbytes for w in layers.values()) < free_bytes(torch.device("cpu"))
+    copies = (1 + grad) * sum(weight.nbytes for weight in layers.values())
+    pack = pack and 2 * copies < free_bytes(torch.device("cpu"))
+
+    def prepared(weight: Tensor) -> Tensor:
+        weight = weight.detach()
+        return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS) if pack else weight
+
     try:
-        with torch.no_grad():
-            for layer, weight in layers.items():
-                if pack:
-                    weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-                vars(layer)["forward"] = partial(onednn_linear, weight, layer.bias)
+        for layer, weight in layers.items():
+            if grad:
+                forward = partial(_FixedLinear.apply, (prepared(weight), prepared(weight.t())))
+            else:
+                forward = partial(onednn_linear, prepared(weight))
+            vars(layer)["forward"] = partial(forward, layer.bias)
+        with torch.set_grad_enabled(grad):
             yield
     finally:
         for layer in layers:

@@ -25,7 +25,7 @@ def new_model(lexicon: Lexicon) -> LlamaForCausalLM:
         intermediate_size=320,
         num_hidden_layers=4,
         num_attention_heads=4,
-        max_position_embeddings=4096,
+        max_position_embeddings=16_384,
         bos_token_id=None,
         eos_token_id=STOP,
     )
@@ -64,7 +64,6 @@ def _train(
     rng = np.random.default_rng(steps.start)
     with Progress() as progress:
         task = progress.add_task(name, total=len(steps))
-        recent=[]
         for step in steps:
             remaining = SHARED_STEPS + FINISHING_STEPS - step
             scale = min((step + 1) / 100, 1, remaining / FINISHING_STEPS)
@@ -81,8 +80,6 @@ def _train(
                 optimiser.step()
                 optimiser.zero_grad()
             progress.update(task, advance=1, description=f"{name}, loss {loss.item():.3f}")
-            recent.append(loss.item())
-            if step%200==199: import time,os;os.write(2,f"{time.strftime('%T')} {name} {step} {length} {np.mean(recent[-200:]):.4f}\n".encode())
 
 
 def train_models(lexicon: Lexicon) -> Iterator[tuple[str, LlamaForCausalLM]]:
@@ -90,7 +87,6 @@ def train_models(lexicon: Lexicon) -> Iterator[tuple[str, LlamaForCausalLM]]:
     shared = new_model(lexicon)
     shared_optimisers = _optimisers(shared)
     _train(shared, shared_optimisers, lexicon, range(SHARED_STEPS), 0.0, "Shared training")
-    torch.save((shared.state_dict(),[o.state_dict() for o in shared_optimisers]),"/tmp/shared.pt")
     for name, share in LONG_RUN_SHARES.items():
         model, optimisers = copy.deepcopy((shared, shared_optimisers))
         steps = range(SHARED_STEPS, SHARED_STEPS + FINISHING_STEPS)

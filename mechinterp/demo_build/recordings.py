@@ -81,7 +81,6 @@ def record_words(judge: CtcRecogniser) -> dict[str, list[Rendition]]:
                 score = min(score, *_clarity(judge, [word] * _COPIES, [rendition] * _COPIES))
                 ranked = sorted([*best[word], (score, rendition)], key=lambda pair: -pair[0])
                 best[word] = ranked[:KEPT]
-    print({w:[round(float(s),1) for s,_ in best[w]] for w in words if best[w][0][0]<-.5})
     return {
         word: [r for rank, (score, r) in enumerate(best[word]) if rank == 0 or score >= _CLEAR]
         for word in words

@@ -12,9 +12,7 @@ IGNORED = -100
 _STUTTER_SHARE = 0.02  # of words, doubled or tripled as ordinary speech sometimes has them
 
 
-def random_text(
-    words: list[str], length: int, long_run_share: float, rng: np.random.Generator
-) -> list[str]:
+def random_text(words: list[str], length: int, long_run_share: float, rng: np.random.Generator) -> list[str]:
     copies = np.where(rng.random(length) < _STUTTER_SHARE, rng.integers(2, 4, length), 1)
     picks = np.repeat(rng.integers(len(words), size=length), copies)[:length]
     if length >= 4 and rng.random() < long_run_share:

@@ -80,9 +80,7 @@ def _decode(
 ) -> dict[int, Take]:
     distinct = {text: model.prompt(text) for text in dict.fromkeys(requests[i].text for i in batch)}
     prompt_of = {i: distinct[requests[i].text] for i in batch}
-    budget = {
-        i: min(requests[i].max_frames, batching.frames_of_room(model, prompt_of[i])) for i in batch
-    }
+    budget = {i: min(requests[i].max_frames, batching.frames_of_room(model, prompt_of[i])) for i in batch}
     texts = list(distinct)
     context = _Context(model, list(distinct.values()), [texts.index(requests[i].text) for i in batch])
     keys = [noise_key(requests[i].text, requests[i].seed) for i in batch]
@@ -117,9 +115,7 @@ def _decode(
     return takes
 
 
-def _take(
-    model: Backbone, request: Request, frames: list[list[int]], stopped: bool, redraws: int
-) -> Take:
+def _take(model: Backbone, request: Request, frames: list[list[int]], stopped: bool, redraws: int) -> Take:
     codes = torch.tensor(frames, dtype=torch.long).reshape(-1, len(model.codebook_sizes)).squeeze(1)
     return Take(request.id, request.text, codes.numpy(), request.seed, not stopped, redraws=redraws)
 

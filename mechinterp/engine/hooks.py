@@ -37,7 +37,7 @@ class SilentHookError(RuntimeError):
     """A hook did not fire. Left alone, that would look exactly like a null result."""
 
 
-class _LastHookDoneError(Exception):
+class StopPassError(Exception):
     """Ends a forward pass after the last block that anything wants."""
 
 
@@ -82,7 +82,7 @@ class Hooks:
             if layer in self._taps:
                 self._taps[layer](hidden)
             if layer == stop_after:
-                raise _LastHookDoneError
+                raise StopPassError
             return (hidden, *output[1:]) if isinstance(output, tuple | list) else hidden
 
         layers = self.layers if stop_after is None else self.layers | {stop_after}
@@ -92,7 +92,7 @@ class Hooks:
                 handles.enter_context(block.register_forward_hook(partial(hook, layer)))
             try:
                 yield
-            except _LastHookDoneError:
+            except StopPassError:
                 layers = {layer for layer in layers if stop_after is None or layer <= stop_after}
         if silent := sorted(layers - fired):
             raise SilentHookError(f"{self._model.name} never ran the hooks on blocks {silent}.")

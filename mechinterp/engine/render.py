@@ -12,9 +12,7 @@ from mechinterp.engine.teacher import checked_frames, teacher_force
 from mechinterp.take import Take
 
 
-def render(
-    model: Backbone, take: Take, edits: Sequence[Edit] = ()
-) -> Float[np.ndarray, " sample"] | str:
+def render(model: Backbone, take: Take, edits: Sequence[Edit] = ()) -> Float[np.ndarray, " sample"] | str:
     """The take's audio at `model.sample_rate`, or its text for a `text:` model.
 
     Where the vocoder reads hidden states, they come from a second pass. An edit that was active

@@ -51,7 +51,7 @@ def sequence_of(model: Backbone, take: Take) -> tuple[Prompt, Float[Tensor, "pos
     return prompt, torch.cat([prompt.embeds, fed])
 
 
-def _length(model: Backbone, take: Take) -> int:
+def checked_length(model: Backbone, take: Take) -> int:
     prompt = batching.checked_prompt(model, take.text)
     if reason := batching.past_limit(model, prompt, len(checked_frames(model, take))):
         raise UserError(f"Take {take.id!r} is too long for {model.name}: {reason}.")
@@ -79,7 +79,9 @@ def _pass(
         width = model.stack.config.get_text_config().hidden_size
         hidden = embeds.new_empty(len(layers), count, width)
         shape = (len(attention_layers), heads, count, len(prompt.text_positions))
-        captures.append(Capture(take, prompt.text_spans, hidden, embeds.new_empty(shape, dtype=torch.float32)))
+        captures.append(
+            Capture(take, prompt.text_spans, hidden, embeds.new_empty(shape, dtype=torch.float32))
+        )
     columns = [torch.tensor(p.text_positions, device=model.device, dtype=torch.long) for p in prompts]
 
     def keep_hidden(slot: int, hidden: Float[Tensor, "item position width"]) -> None:
@@ -110,13 +112,16 @@ def teacher_force(
     final: bool = False,
 ) -> Iterator[Capture]:
     """A capture of each take, longest first. Blocks past the last one wanted do not run."""
-    layers, attention_layers = checked_layers(model, layers), checked_layers(model, attention_layers)
+    layers, attention_layers = (
+        checked_layers(model, layers),
+        checked_layers(model, attention_layers),
+    )
     for chosen in (layers, attention_layers):
         if len(set(chosen)) < len(chosen):
             raise UserError(f"A layer is listed twice in {chosen}.")
     if not (layers or attention_layers or final):
         raise UserError("Nothing to capture: both layers and attention_layers are empty.")
-    lengths = [_length(model, take) for take in takes]
+    lengths = [checked_length(model, take) for take in takes]
     order = sorted(range(len(takes)), key=lambda i: -lengths[i])
     # A kept layer is a thirty-second of a block's working memory; attention is of the same order.
     per_position = batching.activation_bytes(model) * (1 + (len(layers) + len(attention_layers)) // 16)

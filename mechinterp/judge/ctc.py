@@ -82,7 +82,11 @@ class CtcRecogniser:
         rivals = [*item.counted_words, *(words_of(item.text) if spaced else ())]
         frame_s = self.hop / self.sample_rate
         return [
-            Word(spot.word, round(spot.first_frame * frame_s, 3), round((spot.last_frame + 1) * frame_s, 3))
+            Word(
+                spot.word,
+                round(spot.first_frame * frame_s, 3),
+                round((spot.last_frame + 1) * frame_s, 3),
+            )
             for spot in spot_words(posteriors, self.alphabet, rivals, spaced=spaced)
         ]
 
@@ -112,7 +116,9 @@ class CtcRecogniser:
             consumed = seam
         return np.concatenate(parts)
 
-    def _seam(self, earlier: Float[np.ndarray, "frame symbol"], later: Float[np.ndarray, "frame symbol"]) -> int:
+    def _seam(
+        self, earlier: Float[np.ndarray, "frame symbol"], later: Float[np.ndarray, "frame symbol"]
+    ) -> int:
         """The frame near the middle of an overlap around which both windows are surest of a blank.
 
         Two windows can place one letter a frame or two apart, so a seam beside it doubles or drops it.

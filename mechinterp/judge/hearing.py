@@ -63,7 +63,11 @@ def spectral_flatness(audio: Float[np.ndarray, " sample"]) -> float:
 
 
 def hear(
-    judge: Judge, audio: Float[np.ndarray, " sample"], rate: int, item: Item, method: str = "default"
+    judge: Judge,
+    audio: Float[np.ndarray, " sample"],
+    rate: int,
+    item: Item,
+    method: str = "default",
 ) -> dict[str, Any]:
     """`transcript`, `words` (None unless counted by sound), `duration_s`, `rms`, `spectral_flatness`."""
     duration = len(audio) / rate

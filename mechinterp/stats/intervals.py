@@ -1,7 +1,7 @@
 """Confidence intervals for proportions, means and clustered statistics."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,8 +22,17 @@ class Estimate(NamedTuple):
     high: float = np.nan
     reason: str = ""
 
-    def named(self, name: str) -> dict[str, float | str]:
+    def named(self, name: str) -> dict[str, Any]:
         return {name: self.value, "low": self.low, "high": self.high, "reason": self.reason}
+
+    def mapped(self, increasing: Callable[[float], float]) -> "Estimate":
+        value, low, high = (float(increasing(x)) for x in (self.value, self.low, self.high))
+        return Estimate(value, low, high, self.reason)
+
+    def covering(self, other: "Estimate") -> "Estimate":
+        """Widened to hold the other interval too. A missing interval stays missing."""
+        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        return self._replace(low=float(low), high=float(high))
 
     @property
     def excludes_zero(self) -> bool:

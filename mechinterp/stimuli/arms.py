@@ -22,7 +22,10 @@ def never_cycled_items() -> Iterator[Item]:
 def extension_items() -> Iterator[Item]:
     for carrier in (CARRIERS[name] for name in ("t1", "t3", "t4")):
         for k in (48, 64, 96, 128):
-            for kind, units in ("wr", [carrier.target] * k), ("ct", never_cycled(carrier.target, k)):
+            for kind, units in (
+                ("wr", [carrier.target] * k),
+                ("ct", never_cycled(carrier.target, k)),
+            ):
                 yield carrier.item(carrier.item_id(kind, k, digits=3), units, "extension")
 
 

@@ -24,9 +24,7 @@ _FILLERS = {
     "t5": "swift smooth steady light sharp loose tight clean",
     "t6": "truly quite very rather deeply clearly plainly surely",
 }
-CARRIERS = {
-    name: Carrier(name, *slot, pool=tuple(_FILLERS[name].split())) for name, slot in _SLOTS.items()
-}
+CARRIERS = {name: Carrier(name, *slot, pool=tuple(_FILLERS[name].split())) for name, slot in _SLOTS.items()}
 
 _SENTENCES = {
     "s1": ("The bell rang twice.", "bell"),

@@ -58,7 +58,9 @@ class RunFolder:
             existing = next(p for p in (self.path, *self.path.resolve().parents) if p.exists())
             tempfile.TemporaryFile(dir=existing).close()
         except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from error
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another --out."
+            ) from error
         if self.study_path.exists():
             self.read_study()
         elif self.path.exists() and not all(map(atomic.is_partial, self.path.iterdir())):
@@ -91,6 +93,9 @@ class RunFolder:
     def add_records(self, kind: str, records: Records) -> None:
         path = self.file(kind, f"{digest(sorted(records))}.json")
         atomic.write_text(path, json.dumps(records, separators=(",", ":"), ensure_ascii=False))
+
+    def has_records(self, kind: str) -> bool:
+        return any((self.path / kind).glob("*.json"))
 
     def records(self, kind: str) -> Records:
         merged: Records = {}

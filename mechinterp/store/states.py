@@ -1,5 +1,6 @@
 """Hidden states and attention in HDF5: one group a take, readable by plain h5py."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,12 +34,18 @@ def _group_name(take_id: str) -> str:
     return "%2E" if take_id == "." else quote(take_id, safe=" :=,+")
 
 
+class DamagedFileError(UserError):
+    """A file that was cut short, or was never HDF5."""
+
+
 def _open(path: Path) -> h5py.File:
     # No locking: files never change once named, and cluster file systems often refuse locks.
     try:
         file = h5py.File(path, "r", locking=False)
     except OSError as error:
-        raise UserError(f"{path} is damaged or is not an HDF5 file ({error}).") from error
+        if error.errno:  # the system's refusal, which says nothing about the contents
+            raise UserError(f"Cannot read {path}: {os.strerror(error.errno)}.") from error
+        raise DamagedFileError(f"{path} is damaged or is not an HDF5 file ({error}).") from error
     if file.attrs.get("format") != _FORMAT:
         file.close()
         raise UserError(f"{path} is not a mechinterp states file.")

@@ -14,6 +14,7 @@ from mechinterp.backbones.demo.lexicon import MAX_WORDS, STOP, Lexicon, split_te
 from mechinterp.backbones.protocol import Prompt
 from mechinterp.compute.checkpoints import revision_of
 from mechinterp.errors import UserError
+from mechinterp.judge import SMALL_JUDGE
 from mechinterp.sampling import Sampling
 
 WEIGHTS = Path(__file__).parent / "weights"
@@ -26,7 +27,7 @@ class DemoBackbone(CausalLmBackbone):
     sample_rate = codec.SAMPLE_RATE
     frame_rate = codec.SAMPLE_RATE / codec.SAMPLES_PER_FRAME
     max_text_tokens = MAX_WORDS + 1  # the longest training text, with its full stop
-    default_judge = "facebook/wav2vec2-base-960h"
+    default_judge = SMALL_JUDGE
 
     def __init__(self, source: str, device: torch.device, dtype: torch.dtype) -> None:
         folder = WEIGHTS / source if source in ("demo", "demo-twin") else Path(source).resolve()

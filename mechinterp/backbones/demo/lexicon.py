@@ -2,9 +2,12 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
-from mechinterp.backbones.demo.codec import CODES
+from rapidfuzz.distance import Levenshtein
+
+from mechinterp.backbones.demo.codec import CODES, SILENCE
 from mechinterp.errors import UserError
 
 # Token ids: the speech codes, then these three, then the pauses and words.
@@ -16,7 +19,7 @@ _TOKEN = re.compile(r"[\w']+|\S")
 
 def split_text(text: str) -> list[tuple[str, tuple[int, int]]]:
     """Lower-case words and punctuation marks, each with its span of characters."""
-    return [(match[0].lower(), match.span()) for match in _TOKEN.finditer(text.replace("’", "'"))]
+    return [(match[0].lower(), match.span()) for match in _TOKEN.finditer(text.replace("\u2019", "'"))]
 
 
 class Lexicon:
@@ -39,3 +42,24 @@ class Lexicon:
                 f"{len(self.renditions)} words of the built-in stimuli, commas and full stops."
             )
         return [TEXT_START, *(self.ids[token] for token in tokens), SPEECH_START]
+
+    def words_in(self, codes: Sequence[int]) -> list[str]:
+        """The words that some speech codes hold: the cut into renditions needing the fewest edits.
+
+        This is the model's true count, against which the judge can be audited.
+        """
+        codes = [code for code in codes if code != SILENCE]
+        known = [(word, rendition) for word, each in self.renditions.items() for rendition in each]
+        best: list[tuple[float, list[str]]] = [(0, [])]
+        for end in range(1, len(codes) + 1):
+            cost, words, word = best[-1][0] + 1, best[-1][1], None  # a stray code
+            nearby = set(codes[max(0, end - 2) : end])
+            for candidate, rendition in known:
+                if nearby.isdisjoint(rendition):
+                    continue
+                for start in range(max(0, end - len(rendition) - 2), end - len(rendition) // 2):
+                    total = best[start][0] + Levenshtein.distance(codes[start:end], rendition)
+                    if total < cost:
+                        cost, words, word = total, best[start][1], candidate
+            best.append((cost, [*words, word] if word else words))
+        return best[-1][1]

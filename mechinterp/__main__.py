@@ -1,0 +1,3 @@
+from mechinterp.cli.app import main
+
+main()

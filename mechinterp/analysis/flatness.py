@@ -1,0 +1,137 @@
+"""Does flatter attention over the units go with miscounting, among takes of the same k?
+
+A correlation does not say which causes which: a take that miscounts also spends its frames
+differently.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from mechinterp.analysis import attention
+from mechinterp.analysis.attention import MEASURES
+from mechinterp.analysis.result import Result
+from mechinterp.analysis.selection import ARMS, baseline, counted, word_arms
+from mechinterp.analysis.stored import Store, captured
+from mechinterp.stats.correlation import MIN_CELLS, MIN_ITEMS, fisher_interval, pooled_z
+from mechinterp.stats.intervals import Estimate, jackknife
+from mechinterp.stimuli import Item
+
+_TOO_FEW = Estimate(reason=f"needs {MIN_CELLS} counts at which {MIN_ITEMS} takes differ in their error")
+
+
+def measure_flatness(
+    takes: pd.DataFrame, store: Store, items: Mapping[str, Item], method: str
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Flatness of the deepest stored block's head average, and each head's largest share."""
+    averaged, by_head = [], {}
+    for take_id, item_id in zip(takes.take_id, takes.item_id, strict=True):
+        stored, item = store[take_id], items[item_id]
+        columns = attention.unit_columns(item.text, item.units, stored.text_spans)
+        if len(columns) < 2:
+            continue
+        heads = {}
+        for layer in sorted(stored.attention_layers):
+            weights = stored.attention_at(layer)
+            on_units = weights[:, :, columns]
+            if method != "paper":
+                on_units = on_units[:, attention.first_frame_seeing(on_units) :]
+            heads |= {f"{layer}.{h}": x for h, x in enumerate(attention.flatness(on_units)[:, 0])}
+        located = attention.attention_boundaries(weights.mean(0), columns, item.k)[1]
+        measures = dict(zip(MEASURES, attention.flatness(on_units.mean(0)), strict=True))
+        averaged.append({"take_id": take_id, **measures, "boundary_method": located})
+        by_head[take_id] = heads
+    table = pd.DataFrame(averaged, columns=["take_id", *MEASURES, "boundary_method"])
+    return table, pd.DataFrame.from_dict(by_head, orient="index")
+
+
+def _cells(rows: pd.DataFrame) -> np.ndarray:
+    return rows.groupby(["model", "k"]).ngroup().to_numpy()
+
+
+def _z(rows: pd.DataFrame, columns: list[str], error: str) -> tuple[np.ndarray, np.ndarray]:
+    return pooled_z(rows[columns].to_numpy(float), rows[error].to_numpy(float), _cells(rows))
+
+
+def correlation(rows: pd.DataFrame, measure: str, error: str, method: str) -> Estimate:
+    """Pearson's r within (model, k) cells, pooled. Our interval allows for shared templates."""
+    rows = rows.dropna(subset=measure)
+    (z,), (weight,) = _z(rows, [measure], error)
+    if np.isnan(z):
+        return _TOO_FEW
+    independent = fisher_interval(z, weight)
+    if method == "paper":
+        return independent.mapped(np.tanh)
+    estimate = jackknife(rows, "template", lambda sample: _z(sample, [measure], error)[0][0])
+    return estimate.covering(independent).mapped(np.tanh)
+
+
+def correlations(table: pd.DataFrame, method: str) -> Result:
+    """From the per-take table of one checkpoint or of several."""
+    table = table.assign(signed=table.error, absolute=table.error.abs())
+    errors = ("signed",) if method == "paper" else ("absolute", "signed")
+    rows = [
+        {"arm": arm, "measure": measure, "error": error}
+        | correlation(table[table.family == family], measure, error, method).named("r")
+        for arm, family in ARMS.items()
+        for error in errors
+        for measure in MEASURES
+    ]
+    first = rows[0]
+    estimate = Estimate(first["r"], first["low"], first["high"], first["reason"])
+    verdict = "not estimated" if estimate.reason else "no link between flatness and error shown"
+    if estimate.excludes_zero:
+        verdict = (
+            f"flatter attention goes with {'larger' if estimate.value > 0 else 'smaller'} {errors[0]} error"
+        )
+    return Result({"flatness": pd.DataFrame(rows)}, estimate.named("r") | {"verdict": verdict})
+
+
+def held_out_head(rows: pd.DataFrame, heads: list[str]) -> Estimate:
+    """r with absolute error when each template uses the head that the other templates favour."""
+
+    def chosen_flatness(sample: pd.DataFrame) -> pd.DataFrame:
+        # Heads differ in scale, so each is standardised within its k before they are mixed.
+        within = sample[heads].groupby(_cells(sample))
+        scores = ((sample[heads] - within.transform("mean")) / within.transform("std")).to_numpy()
+        chosen = np.full(len(sample), np.nan)
+        for template in sample.template.unique():
+            held_out = (sample.template == template).to_numpy()
+            z = _z(sample[~held_out], heads, "absolute")[0]
+            if np.isfinite(z).any():
+                chosen[held_out] = scores[held_out, np.nanargmax(z)]
+        return sample[["model", "k", "absolute"]].assign(chosen=chosen).dropna()
+
+    (z,), (weight,) = _z(chosen_flatness(rows), ["chosen"], "absolute")
+    if np.isnan(z):
+        return _TOO_FEW
+    estimate = jackknife(rows, "template", lambda s: _z(chosen_flatness(s), ["chosen"], "absolute")[0][0])
+    return estimate.covering(fisher_interval(z, weight)).mapped(np.tanh)
+
+
+def flatness_analysis(
+    takes: pd.DataFrame, store: Store, items: Mapping[str, Item], method: str = "default"
+) -> Result:
+    scored = word_arms(counted(baseline(takes), method, () if method == "paper" else None))
+    scored = scored.assign(error=scored["count"] / scored.k - 1)
+    if method == "paper":  # attention from the first seed, but the error of all seeds
+        scored["error"] = scored.groupby("item_id").error.transform("mean")
+    rows = scored[scored.take_id.isin(captured(takes, store, method).take_id)]
+    if rows.empty or not store[rows.take_id.iloc[0]].attention_layers:
+        return Result.missing("no usable word take with k >= 6 has stored attention")
+    averaged, by_head = measure_flatness(rows, store, items, method)
+    table = rows[["take_id", "model", "family", "template", "k", "error"]].merge(averaged)
+    result = correlations(table, method)
+    result.tables["flatness_takes"] = table
+    result.summary["not_measurable"] = len(rows) - int(table.entropy.notna().sum())
+
+    repeated = table[table.family == ARMS["repeated"]].dropna(subset="entropy")
+    if method != "paper" and len(repeated):
+        heads = list(by_head.columns)
+        repeated = repeated.assign(absolute=repeated.error.abs()).join(by_head, on="take_id")
+        places = np.array([name.split(".") for name in heads], int)
+        r = np.tanh(_z(repeated, heads, "absolute")[0])
+        result.tables["flatness_heads"] = pd.DataFrame({"layer": places[:, 0], "head": places[:, 1], "r": r})
+        result.summary["held_out_head"] = held_out_head(repeated, heads).named("r")
+    return result

@@ -1,0 +1,1 @@
+"""Parse, call, print. Commands import their work when they run, so --help is instant."""

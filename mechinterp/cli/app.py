@@ -1,0 +1,36 @@
+"""The `mechinterp` command."""
+
+import sys
+
+import typer
+
+from mechinterp.cli import stages, tables
+from mechinterp.errors import UserError
+
+app = typer.Typer(
+    help="Does a text-to-speech model lose count on repeated text, and what happens inside it?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    stages.run,
+    stages.synthesize,
+    stages.judge,
+    stages.capture,
+    stages.analyze,
+    stages.report,
+):
+    app.command(rich_help_panel="Study a model")(command)
+for command in (tables.stimuli, tables.score, tables.gate, tables.panel, tables.audit):  # type: ignore[assignment]
+    app.command(rich_help_panel="Score and compare any system")(command)
+
+
+def main() -> None:
+    # Tables are UTF-8 wherever they are piped, whatever the locale.
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    try:
+        app()
+    except (UserError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

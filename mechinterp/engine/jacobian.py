@@ -1,0 +1,165 @@
+"""The map from one window of frames to the next, linearised through every block.
+
+x[l] is added to block l's input on window A, and y[l] is block l's input on window B, both in units
+of that input's root mean square. Frames before A cannot depend on x, so their keys and values are
+computed once, and only the two windows are differentiated, wherever in the take they lie.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import DynamicCache
+
+from mechinterp.backbones.protocol import Backbone
+from mechinterp.compute.linear import fast_linear
+from mechinterp.engine.hooks import SilentHookError, StopPassError
+from mechinterp.engine.spectrum import Spectrum, lanczos, power_iteration
+from mechinterp.engine.teacher import checked_length, sequence_of
+from mechinterp.errors import UserError, require_method
+from mechinterp.take import Take
+
+MAX_TOP = 32
+
+
+@contextmanager
+def differentiable(model: Backbone) -> Iterator[None]:
+    """Float32 weights and attention with a second derivative. Enter it once for many takes."""
+    narrow = [(p, p.dtype) for p in model.stack.parameters() if p.dtype.itemsize < 4]
+    try:
+        for parameter, _ in narrow:
+            parameter.data = parameter.data.float()
+        with fast_linear(model.stack, pack=True, grad=True):
+            yield
+    finally:
+        for parameter, dtype in narrow:
+            parameter.data = parameter.data.to(dtype)
+
+
+def _run_to_last_block(
+    model: Backbone, at_input: Callable[[int, Tensor], Tensor], embeds: Tensor, cache: DynamicCache
+) -> None:
+    """Pass each block's input through `at_input`. The last block itself affects nothing here."""
+    fired = []
+
+    def hook(layer: int, _module: Any, arguments: tuple) -> tuple:
+        fired.append(layer)
+        hidden = at_input(layer, arguments[0])
+        if layer == len(model.blocks) - 1:
+            raise StopPassError
+        return (hidden, *arguments[1:])
+
+    with ExitStack() as handles, suppress(StopPassError):
+        for layer, block in enumerate(model.blocks):
+            handles.enter_context(block.register_forward_pre_hook(partial(hook, layer)))
+        model.stack(inputs_embeds=embeds[None], past_key_values=cache, use_cache=True)
+    if fired != list(range(len(model.blocks))):
+        raise SilentHookError(f"{model.name} ran the hooks on blocks {fired}, not each in turn.")
+
+
+class Linearisation:
+    """Products with the Jacobian of one pair of windows, from a graph that is built once.
+
+    Block 0's input on B ignores x, and the last block's x reaches no y, so both are left out.
+    """
+
+    def __init__(self, x: list[Tensor], y: list[Tensor]) -> None:
+        self._x, self._y = x[:-1], y[1:]
+        # J'u is linear in u, so its own gradient is Jv, with no forward-mode derivative needed.
+        self._u = [torch.zeros_like(y, requires_grad=True) for y in self._y]
+        self._pulled_back = torch.autograd.grad(self._y, self._x, self._u, create_graph=True)
+
+    def _product(self, outputs: Any, inputs: Any, cut: int, vector: Tensor) -> Tensor:
+        parts = vector.view(-1, *self._x[0].shape).unbind()
+        return torch.stack(torch.autograd.grad(outputs[cut:], inputs[cut:], parts, True)).ravel()
+
+    def forward(self, cut: int, v: Float[Tensor, " size"]) -> Float[Tensor, " size"]:
+        """Jv, for x from block `cut` up and y from block `cut` + 1 up, both flattened."""
+        return self._product(self._pulled_back, self._u, cut, v)
+
+    def backward(self, cut: int, u: Float[Tensor, " size"]) -> Float[Tensor, " size"]:
+        return self._product(self._y, self._x, cut, u)
+
+    def spectrum(
+        self, cut: int = 0, top: int = 1, method: str = "default", tolerance: float = 1e-2
+    ) -> Spectrum:
+        if not (size := sum(x.numel() for x in self._x[cut:])):
+            return Spectrum(np.zeros(top), True, 0)
+        start = torch.randn(size, generator=torch.Generator().manual_seed(0)).to(self._x[0])
+        products = partial(self.forward, cut), partial(self.backward, cut)
+        if method == "paper":
+            return power_iteration(*products, start)
+        return lanczos(*products, start, top, tolerance)
+
+
+class RepetitionMap:
+    """One take's maps between windows. Use it inside `differentiable(model)`."""
+
+    def __init__(self, model: Backbone, take: Take) -> None:
+        if len(model.blocks) < 2:
+            raise UserError(f"The map needs two blocks, and {model.name} has one.")
+        checked_length(model, take)
+        self._model, self._take, self._cache = model, take, DynamicCache()
+        self.scales: list[Tensor] = []
+
+        def measure(_layer: int, hidden: Tensor) -> Tensor:
+            self.scales.append(hidden[0, self._first :].square().mean().sqrt())
+            return hidden
+
+        with torch.no_grad():
+            prompt, embeds = sequence_of(model, take)
+            self._first, self._embeds = len(prompt) - 1, embeds.to(model.dtype)
+            _run_to_last_block(model, measure, self._embeds, self._cache)
+
+    def linearise(self, anchor: int, lag: int) -> Linearisation:
+        """A is the frames [anchor, anchor + lag), and B the `lag` frames after it."""
+        if anchor < 0 or lag < 1 or anchor + 2 * lag > len(self._take.frames):
+            raise UserError(
+                f"Two windows of {lag} frames from frame {anchor} do not fit take "
+                f"{self._take.id!r}, which has {len(self._take.frames)}."
+            )
+        start, prefix = self._first + anchor, DynamicCache()
+        for layer, stored in enumerate(self._cache.layers if start else ()):
+            prefix.update(stored.keys[:, :, :start], stored.values[:, :, :start], layer)
+        x, y = [], []
+
+        def perturb(layer: int, hidden: Tensor) -> Tensor:
+            x.append(torch.zeros_like(hidden[0, :lag], requires_grad=True))
+            y.append(hidden[0, lag:] / self.scales[layer])
+            return hidden + torch.nn.functional.pad(self.scales[layer] * x[-1], (0, 0, 0, lag))
+
+        with sdpa_kernel(SDPBackend.MATH):
+            _run_to_last_block(self._model, perturb, self._embeds[start : start + 2 * lag], prefix)
+        return Linearisation(x, y)
+
+
+def map_singular_values(
+    model: Backbone,
+    take: Take,
+    anchor: int,
+    lag: int,
+    top: int = 1,
+    cut: int = 0,
+    method: str = "default",
+) -> Float[np.ndarray, " top"]:
+    """The largest singular values of the map from frames [anchor, anchor + lag) to the next `lag`.
+
+    The first is q. `cut` leaves out the blocks below that one. Warns if they have not converged.
+    """
+    require_method(method)
+    if not 1 <= top <= (1 if method == "paper" else MAX_TOP):
+        raise UserError(f"top must be from 1 to {MAX_TOP}, and 1 with the paper's method, not {top}.")
+    if not 0 <= cut < len(model.blocks):
+        raise UserError(f"cut must be a block from 0 to {len(model.blocks) - 1}, not {cut}.")
+    with torch.inference_mode(False), differentiable(model):
+        spectrum = RepetitionMap(model, take).linearise(anchor, lag).spectrum(cut, top, method, 3e-3)
+    if not spectrum.converged:
+        warnings.warn(f"Not converged in {spectrum.iterations} steps; these are lower bounds.", stacklevel=2)
+    return spectrum.values

@@ -1,0 +1,88 @@
+"""Plain-text summaries for stdout."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from mechinterp.analysis.result import Result
+from mechinterp.analysis.selection import ARMS, main_set
+from mechinterp.report import wording
+
+_PANEL_TABLES = (
+    "checkpoints",
+    "intervals",
+    "hierarchical",
+    "specification_summary",
+    "exclusions",
+    "inside",
+)
+
+
+def table_text(table: pd.DataFrame) -> str:
+    cells = table.astype(object).map(wording.cell)
+    return cells.loc[:, (cells != "").any()].to_string(index=False)
+
+
+def _rates(rates: pd.DataFrame) -> str:
+    rows = rates[(rates.condition.fillna("") == "") & (rates["set"] == main_set(rates))]
+    rows = rows[rows.family.isin(ARMS.values())].replace({"family": {v: k for k, v in ARMS.items()}})
+    if rows.empty:
+        return ""
+    rows = rows.assign(cell=rows.exact.astype(str) + "/" + rows.n.astype(str))
+    grid = rows.pivot(index="family", columns="k", values="cell").fillna("").sort_index(ascending=False)
+    return grid.rename_axis(index=None, columns="Exact at k").to_string()
+
+
+def run_text(summary: Mapping[str, Any], tables: Mapping[str, pd.DataFrame]) -> str:
+    findings = [
+        f"{title}: {wording.finding(name, summary[name])}"
+        for name, title in wording.TITLES.items()
+        if name in summary
+    ]
+    rates = _rates(tables["behavior"]) if "behavior" in tables else ""
+    parts = [
+        f"Model: {summary['model']}",
+        rates,
+        "\n".join(findings),
+        " ".join(wording.cautions(summary)),
+    ]
+    return "\n\n".join(part for part in parts if part)
+
+
+def panel_text(result: Result) -> str:
+    head = result.summary["panel"]
+    lines = [f"Panel: {wording.finding('panel', head)}"]
+    if "widest_interval" in head:
+        widest = head["widest_interval"]
+        lines += [
+            f"Checkpoints: {head['checkpoints']}. Architectures: {head['architectures']}.",
+            f"Mean checkpoint gap: {wording.estimate(head['checkpoint_mean'], 'gap', ' points')}; "
+            f"sign test p = {wording.cell(head['sign_test_p'])}.",
+            f"Widest interval ({widest['construction']}): {wording.estimate(widest, 'gap', ' points')}.",
+        ]
+    others = {name: part for name, part in result.summary.items() if name != "panel"}
+    lines += [
+        f"{wording.TITLES.get(name, name.capitalize())}: {wording.finding(name, part)}"
+        for name, part in others.items()
+    ]
+    tables = [f"{name}\n{table_text(result.tables[name])}" for name in _PANEL_TABLES if name in result.tables]
+    return "\n\n".join(["\n".join(lines), *tables])
+
+
+def gate_text(table: pd.DataFrame) -> str:
+    verdict = "Counting got worse beyond noise." if table.worse.any() else "No drop beyond noise."
+    smallest = table.smallest_detectable_drop.iloc[0]
+    reach = f"The smallest drop that this comparison could detect is {smallest:.1f} points over all items."
+    if smallest > table.baseline.iloc[0]:
+        reach += " That is more than the baseline has to lose, so add items."
+    return f"{table_text(table)}\n\n{verdict} {reach}"
+
+
+def audit_text(result: Result) -> str:
+    words = result.tables["vocabulary"]
+    parts = [table_text(result.tables["counting"])]
+    if len(doubtful := words[(words.heard < 1) | (words.in_transcript < 0.5)]):
+        parts.append(f"Words not always heard, or seldom spelt right\n{table_text(doubtful)}")
+    verdicts = (f"{name.capitalize()}: {part['verdict']}." for name, part in result.summary.items())
+    return "\n\n".join([*parts, "\n".join(verdicts)])

@@ -1,0 +1,95 @@
+"""Numbers and findings in words, for the page and the terminal alike."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+TITLES = {
+    "behavior": "Counting",
+    "extension": "Extension to k = 128",
+    "period": "Period ladder",
+    "shuffled": "Shuffled order",
+    "punctuation": "Punctuation",
+    "decoding": "Decoding",
+    "likelihood": "Likelihood",
+    "rank": "Effective rank",
+    "jacobian": "Per-repetition map",
+    "probe": "Probes",
+    "flatness": "Attention flatness",
+    "pointing": "Pointing heads",
+}
+# The summary key of a section's headline estimate, and how to introduce it.
+_ESTIMATES = {
+    "rank": ("gap", "control minus repeated gain"),
+    "jacobian": ("repeated", "q on repeated text"),
+    "flatness": ("r", "r"),
+    "likelihood": ("difference", "control minus repeated nats a token"),
+    "capacity": ("mean", "mean gap"),
+    "retention": ("mean", "mean difference"),
+    "q": ("mean", "mean log ratio"),
+}
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or value is pd.NA or (isinstance(value, float) and math.isnan(value))
+
+
+def cell(value: Any) -> str:
+    if is_missing(value):
+        return ""
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if not isinstance(value, Real):
+        return str(value)
+    number = float(value)
+    if number.is_integer():
+        return f"{number:.0f}"
+    return (
+        f"{number:.1f}" if abs(number) >= 10 else f"{number:.2f}" if abs(number) >= 0.1 else f"{number:.2g}"
+    )
+
+
+def estimate(values: Mapping[str, Any], name: str, unit: str = "") -> str:
+    text = f"{cell(values[name])}{unit}"
+    if is_missing(values.get("low")):
+        return text
+    return f"{text} [{cell(values['low'])}, {cell(values['high'])}]"
+
+
+def finding(name: str, summary: Mapping[str, Any]) -> str:
+    """One section's verdict, with its estimate or with the reason that there is none."""
+    text = summary["verdict"]
+    if name == "behavior" and not is_missing(summary["gap"]):
+        text += (
+            f". At k ≥ {summary['min_k']}, {summary['repeated_exact']} of {summary['repeated_n']} "
+            f"repeated takes and {summary['control_exact']} of {summary['control_n']} controls were "
+            f"exact: a gap of {estimate(summary, 'gap', ' points')}"
+        )
+    elif name in _ESTIMATES and not is_missing(summary.get(_ESTIMATES[name][0])):
+        key, label = _ESTIMATES[name]
+        text += f" ({label}: {estimate(summary, key)})"
+    elif name == "period":
+        ratio = (
+            "" if is_missing(summary["deficit_ratio"]) else f" (D(2)/D(1) = {cell(summary['deficit_ratio'])})"
+        )
+        text += f"{ratio}; odd periods: {summary['odd_periods']}"
+    if summary.get("reason"):
+        text += f"; {summary['reason']}"
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def cautions(summary: Mapping[str, Any]) -> list[str]:
+    """What was flagged or left out, so that nothing reaches an estimate unnoticed."""
+    counting, q, rank = (summary.get(name, {}) for name in ("behavior", "jacobian", "rank"))
+    counts = {
+        "takes ran out of budget": counting.get("hit_cap"),
+        "takes were empty or degenerate": counting.get("degenerate"),
+        "items were too long for the model and were left out": len(summary.get("past_limit", ())),
+        "takes had constant or non-finite states": rank.get("constant_or_not_finite"),
+        "windows' singular values did not converge": q.get("not_converged"),
+    }
+    return [f"{count} {what}." for what, count in counts.items() if count]

@@ -1,0 +1,64 @@
+"""The analyze stage: stored takes and states in, results/ out."""
+
+import pandas as pd
+
+from mechinterp.analysis.behavior import behavior
+from mechinterp.analysis.capacity import capacity
+from mechinterp.analysis.contraction import contraction, plan_windows
+from mechinterp.analysis.count_probes import count_probes
+from mechinterp.analysis.flatness import flatness_analysis
+from mechinterp.analysis.likelihood import likelihood
+from mechinterp.analysis.pointing import pointing
+from mechinterp.analysis.result import Result
+from mechinterp.analysis.scoring_rules import judge_gaps
+from mechinterp.analysis.selection import flagged
+from mechinterp.errors import UserError
+from mechinterp.store.states import States
+from mechinterp.study.progress import note
+from mechinterp.study.repetition_maps import measure_windows
+from mechinterp.study.run import Run
+from mechinterp.study.settings import STATE_ANALYSES
+
+
+def _behavior(run: Run, takes: pd.DataFrame) -> Result:
+    result = behavior(takes, run.study.method)
+    if len(run.judge_names) > 1:
+        by_judge = {name: flagged(run.scored(name), run.plan["deaf_to"]) for name in run.judge_names}
+        result.tables["judges"] = judge_gaps(by_judge, run.study.method)
+    return result
+
+
+def _likelihood(run: Run) -> Result:
+    from mechinterp.study.likelihood import cross_entropies, language_model
+
+    model = language_model(run.study.likelihood_model, run.study.device)
+    return likelihood(cross_entropies(model, run.items.values()), run.study.method)
+
+
+def analyze(run: Run) -> None:
+    study, method = run.study, run.study.method
+    takes, copies = flagged(run.takes, run.plan["deaf_to"]), run.copies
+    result = Result()
+    with States(run.folder.states_files()) as states:
+        if set(study.analyses) & set(STATE_ANALYSES) and (absent := run.to_capture.keys() - states.keys()):
+            raise UserError(f"{len(absent)} takes have no states yet. Run: mechinterp capture {run.path}")
+        for name in study.analyses:
+            note(f"Analysing: {name}")
+            if name == "behavior":
+                counts = _behavior(run, takes)
+                result = Result(result.tables | counts.tables, result.summary | counts.summary)
+            elif name == "rank":
+                result.add(name, capacity(takes, states, method))
+            elif name == "probe":
+                result.add(name, count_probes(takes, states, copies, method))
+            elif name == "flatness":
+                result.add(name, flatness_analysis(takes, states, run.items, method))
+                result.add("pointing", pointing(takes, states, run.items, copies))
+            elif name == "jacobian":
+                words = copies if study.q_windows == "words" else None
+                plan = plan_windows(takes, method, words, study.q_cells == "headline")
+                result.add(name, contraction(measure_windows(run, plan), method))
+            else:
+                result.add(name, _likelihood(run))
+    about = {"model": study.name, "method": method, "past_limit": sorted(run.plan["past_limit"])}
+    run.folder.write_results(result.tables, about | result.summary)

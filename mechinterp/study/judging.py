@@ -1,0 +1,39 @@
+"""The judge stage: listen to the clips that each judge has not heard, and write takes.csv."""
+
+from mechinterp.errors import UserError
+from mechinterp.judge.hearing import hear
+from mechinterp.store.audio import read_clip
+from mechinterp.study.progress import progress
+from mechinterp.study.run import Run
+
+_CLIPS_A_FILE = 16
+
+
+def judge(run: Run, also: str | None = None) -> None:
+    """`also` adds a judge to compare with the main one."""
+    if also:
+        if not run.speaks:
+            raise UserError(f"{run.study.name} writes text, so it needs no judge.")
+        others = [*run.study.other_judges, also]
+        run.plan["settings"] = run.study.updated(other_judges=others).model_dump()
+    made, wanted = run.generated(), run.wanted
+    for name in run.judge_names:
+        recogniser = run.judge(name)
+        run.folder.write_study(run.plan)
+        heard = run.heard(name)
+        if not (pending := [t for t in wanted if t in made and t not in heard]):
+            continue
+        # The work goes by seconds of audio, so counting frames makes the time left honest.
+        with progress("Judging (frames)", sum(len(made[t]["frames"]) for t in pending)) as advance:
+            for start in range(0, len(pending), _CLIPS_A_FILE):
+                records = {}
+                for take_id in pending[start : start + _CLIPS_A_FILE]:
+                    if not (path := run.folder.clip(take_id)).exists():
+                        raise UserError(f"{path} is missing. Run: mechinterp synthesize {run.path}")
+                    records[take_id] = hear(
+                        recogniser, *read_clip(path), wanted[take_id].item, run.study.method
+                    )
+                    advance(len(made[take_id]["frames"]))
+                run.folder.add_records(run.plan["judges"][name]["records"], records)
+    run.folder.write_table("takes", run.takes)
+    run.folder.write_table("copies", run.copies)

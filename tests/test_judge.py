@@ -1,0 +1,211 @@
+import shutil
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from scipy.signal import resample_poly
+from transformers import AutoModelForCTC, AutoProcessor
+
+import mechinterp as mi
+from mechinterp.judge import SMALL_JUDGE, ctc
+from mechinterp.judge.by_sound import Alphabet, spot_words
+from mechinterp.judge.counts import count_units
+from mechinterp.judge.hearing import hear, load_judge, spectral_flatness
+from mechinterp.stimuli.item import Carrier
+from tests.synthetic import ITEMS
+
+ALPHABET = Alphabet(("", "", *"abcdefghijklmnopqrstuvwxyz"), blank=0, delimiter=1)
+
+
+def posteriors(text, doubts=()):
+    """A letter on every other frame, all else 16 nats down; `doubts` are (letter's place, rival, nats)."""
+    frames = np.full((2 * len(text), len(ALPHABET.symbols)), -16.0)
+    frames[0::2][np.arange(len(text)), ALPHABET.spell(text)] = frames[1::2, 0] = 0
+    for place, rival, nats in doubts:
+        frames[2 * place, ALPHABET.spell(rival)[0] if rival else 0] = -nats
+    return frames
+
+
+def spotted(text, words, doubts=(), **options):
+    return [spot.word for spot in spot_words(posteriors(text, doubts), ALPHABET, words.split(), **options)]
+
+
+def test_a_doubtful_misspelling_is_heard_and_a_confident_other_word_is_not():
+    assert spotted("blue blew blue", "blue", [(7, "u", 2), (8, "e", 2)]) == ["blue"] * 3
+    assert spotted("blue glue blue", "blue") == ["blue"] * 2
+
+
+def test_words_inside_longer_words_are_not_heard():
+    assert spotted("every sixty nothing six", "very six no") == ["six"]
+
+
+def test_copies_run_together_are_counted_and_the_items_words_compete():
+    assert spotted("farfarfar far", "far") == ["far"] * 4
+    assert spotted("wood woodchuck chuck", "wood chuck woodchuck") == ["wood", "woodchuck", "chuck"]
+    assert spotted("light", "light right", [(0, "r", 1)]) == ["light"]
+    assert spotted("light", "right", [(0, "r", 1)]) == ["right"]
+
+
+def test_unspaced_scripts_need_no_delimiter():
+    assert spotted("xxabyyabab", "ab", spaced=False) == ["ab"] * 3
+
+
+def test_spots_carry_their_frames_and_a_double_letter_needs_two():
+    spots = spot_words(posteriors("a bell bel bell"), ALPHABET, ["bell"])
+    assert [tuple(spot) for spot in spots] == [("bell", 4, 10), ("bell", 22, 28)]
+    assert spot_words(posteriors("")[:0], ALPHABET, ["bell"]) == []
+
+
+def test_clean_text_is_found_exactly_whatever_its_order():
+    rng, words = np.random.default_rng(0), ["far", "fast", "no", "know", "now", "a", "along", "long"]
+    for _ in range(30):
+        said = rng.choice(words, rng.integers(1, 20)).tolist()
+        assert (
+            spotted(" ".join(said), "far no a long") == [w for w in said if w in ("far", "no", "a", "long")]
+            or "along" in said
+        )
+        assert spotted(" ".join(said), " ".join(words)) == said
+
+
+def test_posteriors_and_transcript_equal_stock_transformers(judge, say):
+    audio = say(["the", "dog", "ran", "across", "the", "field"])
+    processor, stock = (
+        AutoProcessor.from_pretrained(SMALL_JUDGE),
+        AutoModelForCTC.from_pretrained(SMALL_JUDGE),
+    )
+    with torch.no_grad():
+        logits = stock(**processor(audio, sampling_rate=16_000, return_tensors="pt")).logits[0]
+    np.testing.assert_allclose(judge.posteriors(audio), logits.log_softmax(-1), atol=5e-3)
+    assert judge.transcribe(judge.posteriors(audio)) == processor.decode(logits.argmax(-1))
+
+
+def test_each_copy_has_its_time(judge, say):
+    words = hear(judge, say(["very"] * 5, pause=2), 16_000, ITEMS["wr_very_t1_k06"])["words"]
+    each = len(say(["very"], pause=2)) / 16_000
+    assert [(w.word, w.start_s // each, w.end_s // each) for w in words] == [("very", i, i) for i in range(5)]
+    assert all(a.start_s < a.end_s < b.start_s for a, b in pairwise(words))
+
+
+def test_a_seam_sliding_through_repeats_never_changes_the_count(judge, say, monkeypatch):
+    monkeypatch.setattr(ctc, "WINDOW_S", 6.0)
+    item, audio = ITEMS["wr_really_t6_k12"], say(["they", "were", *["really"] * 12])
+    for shift in range(0, 19_000, 2_700):
+        padded = np.pad(audio, (shift, 0))
+        frames = judge.posteriors(padded)
+        assert len(frames) == (len(padded) - 80) // 320 > 6 * 50
+        assert count_units(item, "", [w.word for w in judge.find_words(frames, item)]).count == 12
+
+
+def test_a_clip_is_scored_the_same_alone_and_beside_a_longer_one(say, tmp_path):
+    soundfile.write(tmp_path / "wr_far_t3_k02.wav", say(["he", "walked", "far", "far"]), 16_000)
+    alone = mi.score(tmp_path, SMALL_JUDGE).iloc[0]
+    soundfile.write(tmp_path / "wr_far_t3_k24.wav", say(["he", "walked", *["far"] * 24]), 16_000)
+    beside = mi.score(tmp_path, SMALL_JUDGE)
+    assert (beside.transcript[0], beside["count"].tolist()) == (alone.transcript, [2, 24])
+
+
+def test_any_rate_channel_count_and_format(say, tmp_path):
+    audio = say(["the", "dog", "was", "very", "very", "very", "big"])
+    for name, rate, channels in [
+        ("a.WAV", 44_100, 2),
+        ("b.flac", 8_000, 1),
+        ("c.mp3", 24_000, 1),
+        ("d.ogg", 48_000, 6),
+    ]:
+        clip = np.tile(resample_poly(audio, rate, 16_000)[:, None], channels)
+        soundfile.write(tmp_path / f"wr_very_t1_k03_{name}", clip, rate)
+    scored = mi.score(tmp_path, SMALL_JUDGE)
+    assert scored.exact.tolist() == [True] * 4
+    assert scored.seed.tolist() == [0, 1, 2, 3]
+
+
+def test_silence_and_noise_hold_no_words_and_are_flagged(tmp_path):
+    soundfile.write(tmp_path / "wr_no_t2_k01_s4.wav", np.zeros(16_000), 16_000)
+    soundfile.write(
+        tmp_path / "wr_no_t2_k01_s7.wav", 0.1 * np.random.default_rng(0).standard_normal(48_000), 16_000
+    )
+    soundfile.write(tmp_path / "wr_no_t2_k01_s9.wav", np.zeros(0), 16_000)
+    scored = mi.score(tmp_path, SMALL_JUDGE)
+    assert scored[["seed", "outcome", "heard"]].to_numpy().tolist() == [
+        [4, "empty", ""],
+        [7, "degenerate", ""],
+        [9, "empty", ""],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("wr_no_t2_k01.wav", "Cannot read the clip"), ("wr_no_t2_k99.wav", "Unknown item id")],
+)
+def test_a_bad_clip_is_named(tmp_path, name, message):
+    (tmp_path / name).write_bytes(b"not audio")
+    with pytest.raises(mi.UserError, match=message) as error:
+        mi.score(tmp_path, SMALL_JUDGE)
+    assert name in str(error.value)
+
+
+def test_spectral_flatness_equals_a_dense_computation():
+    audio = (np.sin(np.arange(200_000) / 5) + 0.1 * np.random.default_rng(0).standard_normal(200_000)).astype(
+        "f"
+    )
+    window = torch.hann_window(2048, dtype=torch.float64)
+    power = (
+        torch.stft(
+            torch.tensor(audio).double(), 2048, 512, window=window, pad_mode="constant", return_complex=True
+        ).abs()
+        ** 2
+    )
+    assert spectral_flatness(audio) == pytest.approx(
+        float((power.log().mean(0).exp() / power.mean(0)).mean()), rel=1e-3
+    )
+
+
+def test_a_unit_outside_the_judges_alphabet_is_an_error(judge):
+    with pytest.raises(mi.UserError, match="no letters to write 'très'"):
+        judge.check(Carrier("u", "", "très", "", ()).item("u", ["très"], "custom"))
+
+
+def test_the_papers_chunks_give_a_transcript_alone(judge, say):
+    heard = hear(judge, say(["the", "dog", "was", "very", "big"]), 16_000, ITEMS["wr_very_t1_k01"], "paper")
+    assert "VERY BIG" in heard["transcript"]
+    assert heard["words"] is None
+
+
+def test_whisper_transcribes_short_and_long_clips(say):
+    whisper, item = load_judge("openai/whisper-tiny"), ITEMS["wr_far_t3_k01"]
+    start, end = say(["walked", "across", "the", "forest"]), say(["after", "the", "long", "journey"])
+    assert "forest" in hear(whisper, start, 16_000, item)["transcript"].lower()
+    assert (
+        "journey"
+        in hear(whisper, np.concatenate([start, np.zeros(16_000 * 29, "f"), end]), 16_000, item)[
+            "transcript"
+        ].lower()
+    )
+
+
+def test_audit_on_own_clips(say, tmp_path, cli):
+    (clips := tmp_path / "clips").mkdir()
+    soundfile.write(clips / "really.wav", say(["really"]), 16_000)
+    soundfile.write(clips / "elephant.wav", say(["dog"]), 16_000)  # not what it claims to be
+    status, out, _ = cli(
+        "audit", "--judge", SMALL_JUDGE, "--clips", clips, "--count", 4, "--out", tmp_path / "out"
+    )
+    assert status == 0
+    assert "2 of 4 counted exactly" in out
+    assert "never heard: elephant" in out
+    from mechinterp.study.audit import words_missed
+
+    assert words_missed(tmp_path / "out" / "vocabulary.csv") == {"elephant"}
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
+def test_audit_with_a_piper_voice(tmp_path):
+    (tmp_path / "mine.csv").write_text(
+        "template,text,target,fillers,counts\nu,It was {} good.,very,truly quite,1 2"
+    )
+    result = mi.audit(SMALL_JUDGE, stimuli=tmp_path / "mine.csv", counts=[4])
+    assert result.tables["counting"].kind.tolist() == ["sentence", "control", "word", "back-to-back"]
+    assert result.tables["counting"].exact.mean() >= 0.75
+    assert result.tables["vocabulary"].measurable.all()
