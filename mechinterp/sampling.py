@@ -10,14 +10,14 @@ class Sampling(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    temperature: float = Field(1.0, ge=0)  # 0 is greedy
-    top_k: int = Field(0, ge=0)  # 0 keeps every token
-    top_p: float = Field(1.0, gt=0, le=1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, gt=0)
+    temperature: float = Field(default=1.0, ge=0)  # 0 is greedy
+    top_k: int = Field(default=0, ge=0)  # 0 keeps every token
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1.0, gt=0)
     # Draw again from the full distribution when a token, counting itself, exceeds this share of
     # the last ten. None turns the rule off.
-    repetition_aware: float | None = Field(None, ge=0)
+    repetition_aware: float | None = Field(default=None, ge=0)
 
     def updated(self, **changes: Any) -> Self:
         return type(self)(**(self.model_dump() | changes))

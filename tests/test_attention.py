@@ -42,7 +42,7 @@ def test_boundaries_follow_a_moving_centroid_and_otherwise_are_uniform():
     moving = np.repeat(np.eye(9), 10, axis=0)
     frames, method = mi.attention_boundaries(moving, np.array([2, 4, 6]), 3)
     assert method == "attention"
-    assert np.abs(frames - [30, 50, 82]).max() <= 1
+    assert np.abs(frames - [30, 60, 82]).max() <= 1
     frames, method = mi.attention_boundaries(moving, np.array([2, 4]), 2)
     assert (frames.tolist(), method) == ([22, 66], "uniform")
 

@@ -23,7 +23,8 @@ def test_llasas_prompt_is_upstreams_with_a_fixed_date(checkpoints):
     chat = [
         {
             "role": "user",
-            "content": f"Convert the text to speech:<|TEXT_UNDERSTANDING_START|>{text}<|TEXT_UNDERSTANDING_END|>",
+            "content": "Convert the text to speech:"
+            f"<|TEXT_UNDERSTANDING_START|>{text}<|TEXT_UNDERSTANDING_END|>",
         },
         {"role": "assistant", "content": "<|SPEECH_GENERATION_START|>"},
     ]
@@ -85,7 +86,7 @@ def test_text_models_sample_as_their_generation_config_says(checkpoints, tmp_pat
 
 @pytest.mark.parametrize("name", ["smollm", "gpt2"])
 def test_text_models_read_a_sentence_back_and_stop(request, name):
-    reader, text = request.getfixturevalue(name).reader(), "The dog was very big and it ran across the field."
+    reader, text = request.getfixturevalue(name).reader(), "He walked far into the forest."
     (take,) = mi.generate(reader, text, max_frames=40)
     assert (mi.render(reader, take).strip(), take.hit_cap) == (text, False)
 

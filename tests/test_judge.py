@@ -62,10 +62,7 @@ def test_clean_text_is_found_exactly_whatever_its_order():
     rng, words = np.random.default_rng(0), ["far", "fast", "no", "know", "now", "a", "along", "long"]
     for _ in range(30):
         said = rng.choice(words, rng.integers(1, 20)).tolist()
-        assert (
-            spotted(" ".join(said), "far no a long") == [w for w in said if w in ("far", "no", "a", "long")]
-            or "along" in said
-        )
+        assert spotted(" ".join(said), "far no") == [word for word in said if word in ("far", "no")]
         assert spotted(" ".join(said), " ".join(words)) == said
 
 

@@ -37,7 +37,8 @@ def test_stimuli_out_and_scores_in(cli, tmp_path):
     [
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "Item ID;Transcript;Seed;Duration S\nWR_very_t1_k02;very, very big;0;1,5\nwr_no_t2_k01;NA;1;2,25",
-        "item_id\ttranscript\tseed\tduration_s\t\nwr_very_t1_k02\tvery, very big\t0.0\t1.5\t\nwr_no_t2_k01 \t NA\t1\t2.25\n",
+        "item_id\ttranscript\tseed\tduration_s\t\nwr_very_t1_k02\tvery, very big\t0.0\t1.5\t\n"
+        "wr_no_t2_k01 \t NA\t1\t2.25\n",
         'My "results", 2026\n\n'
         + CLEAN.replace("\nwr_no", "\n,,,\n\nitem_id,transcript,seed,duration_s\nwr_no"),
     ],

@@ -40,9 +40,7 @@ def test_nested_selection_equals_refitting_with_scikit_learn():
     rng, (y, groups) = np.random.default_rng(1), labels(EXTENSION)
     x, expected = planted(EXTENSION, rng, strength=0.5), np.empty(len(y))
     models = [
-        (layer, Ridge(alpha * x[:, layer].var(0).sum()))
-        for layer in range(4)
-        for alpha in ridge_probe._ALPHAS
+        (layer, Ridge(alpha * x[:, layer].var(0).sum())) for layer in range(4) for alpha in ridge_probe.ALPHAS
     ]
     for train, test in LeaveOneGroupOut().split(x, y, groups):
         inner = [

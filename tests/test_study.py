@@ -72,7 +72,8 @@ def assert_same_run(first, second):
 
 def test_a_run_holds_everything_that_the_design_names(finished, demo):
     takes = pd.read_csv(finished.path / "takes.csv")
-    named = "model architecture condition item_id family template k seed expected text transcript count count_a exact hit_cap duration_s"
+    named = "model architecture condition item_id family template k seed expected text "
+    named += "transcript count count_a exact hit_cap duration_s"
     assert (list(takes.columns[:16]), len(takes)) == (named.split(), 24)
     assert len(list(finished.path.glob("audio/*.flac"))) == 24
     for name in ("behavior", "rank", "jacobian", "probe", "flatness"):

@@ -71,8 +71,8 @@ def save_llasa(folder):
         output_hidden_size=32,
     )
     codec = tf.Xcodec2Config(
-        hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2,
-        num_key_value_heads=2, head_dim=16, encoder_hidden_size=2, quantization_dim=64,
+        hidden_size=64, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2,
+        num_key_value_heads=2, head_dim=32, encoder_hidden_size=2, quantization_dim=96,
         quantization_levels=[4, 4], semantic_model_config=semantic,
     )  # fmt: skip
     tf.Xcodec2Model(codec).save_pretrained(folder / "codec")

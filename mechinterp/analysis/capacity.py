@@ -160,7 +160,7 @@ def capacity(takes: pd.DataFrame, store: Store, method: str = "default") -> Resu
     basis, slope = windows, windowed_gain
     if method == "paper":
         basis = usable = usable[~usable.unmeasurable]
-        slope = whole_take_gain  # type: ignore[assignment]
+        slope = whole_take_gain
     deep = usable[usable.rank_layer]
     gains = _gains(basis[basis.layer.isin(deep.layer)], slope, method)
     by_layer = [

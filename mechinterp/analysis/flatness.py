@@ -31,7 +31,7 @@ def measure_flatness(
         columns = attention.unit_columns(item.text, item.units, stored.text_spans)
         if len(columns) < 2:
             continue
-        heads = {}
+        heads: dict[str, float] = {}
         for layer in sorted(stored.attention_layers):
             weights = stored.attention_at(layer)
             on_units = weights[:, :, columns]
@@ -78,8 +78,7 @@ def correlations(table: pd.DataFrame, method: str) -> Result:
         for error in errors
         for measure in MEASURES
     ]
-    first = rows[0]
-    estimate = Estimate(first["r"], first["low"], first["high"], first["reason"])
+    estimate = correlation(table[table.family == ARMS["repeated"]], MEASURES[0], errors[0], method)
     verdict = "not estimated" if estimate.reason else "no link between flatness and error shown"
     if estimate.excludes_zero:
         verdict = (

@@ -60,7 +60,7 @@ def gap_estimate(rows: pd.DataFrame, method: str) -> Estimate:
 
 
 def gap_row(rows: pd.DataFrame, method: str) -> dict[str, Any]:
-    cells = {}
+    cells: dict[str, Any] = {}
     for arm, exact in (
         ("control", rows.exact[rows.family == CONTROL]),
         ("repeated", rows.exact[rows.family != CONTROL]),

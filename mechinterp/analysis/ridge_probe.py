@@ -19,7 +19,7 @@ from mechinterp.stats import ridge
 MIN_ITEMS, MIN_GROUPS, MIN_TRAINING_ITEMS = 8, 3, 6
 MAX_ITEMS = 4000
 TIE_BAND = 0.02
-_ALPHAS = np.array([1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e3])  # times the features' total variance
+ALPHAS = np.array([1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e3])  # times the features' total variance
 _BANDWIDTHS = np.array([0.06, 0.12, 0.25, 0.5, 1.0, 2.0, 4.0])  # in standard deviations of length
 
 
@@ -90,7 +90,7 @@ def _nested(
     residuals, by_layer = np.empty_like(targets), []
     for layer, gram in enumerate(grams):
         variance = np.diag(gram).mean() - gram.mean()
-        makers = ridge.residual_makers(gram, _ALPHAS * (variance if variance > 0 else 1))
+        makers = ridge.residual_makers(gram, ALPHAS * (variance if variance > 0 else 1))
         outer = ridge.held_out_operator(makers, folds)
         errors = ridge.inner_errors(makers, outer, folds, targets)
         own = ridge.chosen_residuals(outer, folds, errors.argmin(1), targets)

@@ -44,8 +44,10 @@ def exclusion_table(takes: pd.DataFrame) -> pd.DataFrame:
         )
         gap = lifted(exclusion) if exclusion in EXCLUSIONS else float("nan")
         table.append((exclusion, (removed == REPEATED).sum(), (removed == CONTROL).sum(), gap))
-    totals = (sum(row[column] for row in table[1:]) for column in (1, 2))
-    table.append(("all but ablation", *totals, lifted(*EXCLUSIONS)))  # type: ignore[arg-type]
+    flawed = baseline(rows).family[baseline(rows)[list(EXCLUSIONS)].any(axis=1)]
+    table.append(
+        ("all but ablation", (flawed == REPEATED).sum(), (flawed == CONTROL).sum(), lifted(*EXCLUSIONS))
+    )
     return pd.DataFrame(table, columns=["exclusion", "repeated_removed", "control_removed", "gap_if_lifted"])
 
 

@@ -28,7 +28,10 @@ class Alphabet:
 
 @dataclass(frozen=True)
 class Bonus:
-    """How far, in nats, a word may fall below the best path and still be heard."""
+    """How far, in nats, a word may fall below the best path and still be heard.
+
+    Chosen on the development voice and words of benchmarks/known_audio.py.
+    """
 
     per_word: float = 4.0
     per_letter: float = 1.0
@@ -95,6 +98,8 @@ def spot_words(
     chains = _Chains(words, alphabet, bonus)
     if not chains.words:
         return []
+    # Cutting one word into two shorter ones must not earn a second bonus.
+    joining_cost = bonus.per_word + bonus.unspaced_penalty
     other = np.delete(posteriors, alphabet.delimiter, axis=1).max(1, initial=-np.inf)
     states = np.arange(len(chains.symbols))
     padded = np.full(len(states) + 2, -np.inf)
@@ -115,7 +120,7 @@ def spot_words(
         finished, adjoining = leaving(chains.ends, 2), leaving(chains.last_blank, 1)
         if not spaced:
             between = _better(_better(between, garbage), adjoining)
-        entry = _better(between, _Path(adjoining.score - bonus.unspaced_penalty, adjoining.spots))
+        entry = _better(between, _Path(adjoining.score - joining_cost, adjoining.spots))
         entries.append(entry.spots)
 
         step, skip = padded[1:-1].copy(), padded[:-2] + chains.skip_cost

@@ -12,12 +12,13 @@ from mechinterp.compute.device import pick_device
 from mechinterp.compute.linear import fast_linear
 from mechinterp.errors import UserError
 from mechinterp.judge.by_sound import Alphabet, spot_words
+from mechinterp.judge.fast_wav2vec2 import speed_up
 from mechinterp.judge.hearing import Word
 from mechinterp.judge.normalise import is_unspaced, words_of
 from mechinterp.stimuli import Item
 
 WINDOW_S = 16.0
-OVERLAP_S = 3.0
+OVERLAP_S = 2.0
 _PAPER_CHUNK_S, _PAPER_LEAD_S = 25.0, 0.25
 
 
@@ -29,6 +30,7 @@ class CtcRecogniser:
         self.model = load_strictly(
             AutoModelForCTC, name, self.device, torch.float32, unused=("masked_spec_embed",)
         )
+        speed_up(self.model)
         with loading(name):
             self.extractor = AutoFeatureExtractor.from_pretrained(name)
             tokenizer = AutoTokenizer.from_pretrained(name)
@@ -100,7 +102,7 @@ class CtcRecogniser:
         """Log-probabilities for each frame, from overlapping windows joined where both are silent."""
         size = int(WINDOW_S * self.sample_rate) // self.hop
         overlap = int(OVERLAP_S * self.sample_rate) // self.hop
-        frames = len(audio) // self.hop
+        frames = -(-len(audio) // self.hop)
         windows = max(1, -(-(frames - overlap) // (size - overlap)))
         stride = -(-(frames - overlap) // windows)  # equal windows, so that none is a stub
         if windows == 1:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 MIN_DURATION_S, MIN_RMS, MAX_FLATNESS = 0.25, 0.001, 0.35
-_FIT_LEVELS = (["family", "template"], ["family"], [])
+_FIT_LEVELS: tuple[list[str], ...] = (["family", "template"], ["family"], [])
 
 
 def is_empty(takes: pd.DataFrame) -> pd.Series:

@@ -43,4 +43,4 @@ class WhisperRecogniser:
             options = {"task": "transcribe", "language": None if item.set == "custom" else "en"}
         with quiet(), fast_linear(self.model):
             tokens = self.model.generate(**inputs, return_timestamps=long, **options)
-        return self.processor.batch_decode(tokens, skip_special_tokens=True)[0].strip(), None
+            return self.processor.batch_decode(tokens, skip_special_tokens=True)[0].strip(), None

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable
 from functools import wraps
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -15,13 +16,13 @@ from mechinterp.analysis.selection import ARMS, main_set
 from mechinterp.stimuli import CONTROL, REPEATED
 
 # From Okabe and Ito's colour-blind-safe palette. Markers differ too, for print.
-STYLES = {
+STYLES: dict[str, dict[str, Any]] = {
     "repeated": {"color": "#D55E00", "marker": "o"},
     "control": {"color": "#0072B2", "marker": "s"},
     "never-cycled control": {"color": "#009E73", "marker": "^"},
     "repeated sentence": {"color": "#CC79A7", "marker": "D"},
 }
-_GUIDE = {"color": "#777777", "linewidth": 0.8, "linestyle": "--", "zorder": 0}
+_GUIDE: dict[str, Any] = {"color": "#777777", "linewidth": 0.8, "linestyle": "--", "zorder": 0}
 _K_LABEL = "Requested count k"
 
 
@@ -55,7 +56,7 @@ def _log_counts(ax: Axes, counts: pd.Series) -> None:
 
 
 def _ladders(rates: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    rows = rates[rates.condition.fillna("") == ""].sort_values("k")
+    rows = rates[rates.condition.isna() | (rates.condition == "")].sort_values("k")
     main = rows[rows["set"] == main_set(rows)]
     long = rows[rows["set"] == "extension"]
     ladders = {

@@ -25,7 +25,7 @@ def table_text(table: pd.DataFrame) -> str:
 
 
 def _rates(rates: pd.DataFrame) -> str:
-    rows = rates[(rates.condition.fillna("") == "") & (rates["set"] == main_set(rates))]
+    rows = rates[(rates.condition.isna() | (rates.condition == "")) & (rates["set"] == main_set(rates))]
     rows = rows[rows.family.isin(ARMS.values())].replace({"family": {v: k for k, v in ARMS.items()}})
     if rows.empty:
         return ""

@@ -135,7 +135,7 @@ def read_result(path: Path) -> "pd.DataFrame":
     """A table that `as_csv` wrote."""
     import pandas as pd
 
-    table = pd.read_csv(path, keep_default_na=False, na_values=[""], float_precision="round_trip")
+    table = pd.read_csv(path, keep_default_na=False, na_values=[""])
     for column in table.select_dtypes(exclude=["number", "bool"]):
         table[column] = table[column].map(lambda x: _unescaped(x) if isinstance(x, str) else x)
     return table

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -16,7 +17,7 @@ from mechinterp.study.audit import words_missed
 from mechinterp.study.outside import score
 from mechinterp.study.run import Run
 
-Source = str | Path | Run | pd.DataFrame
+Source: TypeAlias = str | Path | Run | pd.DataFrame
 
 
 def _run_of(source: Source) -> Run | None:
@@ -91,4 +92,4 @@ def gate(
         raise UserError(
             "One side was counted by sound and the other from transcripts. Give both the same way."
         )
-    return gating.gate(*tables, alpha)
+    return gating.gate(tables[0], tables[1], alpha)

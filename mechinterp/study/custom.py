@@ -54,7 +54,7 @@ def _sentence_items(row: Row, template: str) -> Iterator[Item]:
     items = list(sentence_items(template, row["text"], _word(row, row["target"]), counts, "custom"))
     if row["fillers"] or len(units_among(words_of(row["text"]), items[0])) != 1:
         raise row.fault(
-            f"mark the slot with {SLOT}; or, to repeat the sentence, hold the target once and give no fillers."
+            f"mark the slot with {SLOT}. A sentence to repeat holds its target once and has no fillers."
         )
     yield from items
 

@@ -39,7 +39,8 @@ class Catalogue(Mapping[str, Item]):
         return iter(self._items)
 
     def __len__(self) -> int:
-        return len(list(self))
+        self._read_until(None)
+        return len(self._items)
 
 
 def _transcript_take(row: Row, default_model: str, catalogue: Catalogue) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """One run: its folder, what it is to hold, and the model and judges, loaded when first needed."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -58,7 +58,7 @@ class Run:
             raise UserError(f"{study.name} writes text, so it needs no judge. Remove that setting.")
         if model.frame_rate is not None:
             study = study.model_copy(update={"judge": study.judge or model.default_judge})
-        plan = make_plan(study, model, items) | {"judges": {}, "deaf_to": deaf_to}
+        plan: dict[str, Any] = make_plan(study, model, items) | {"judges": {}, "deaf_to": deaf_to}
         if folder.study_path.exists():
             old = folder.read_study()
             if folder.has_records(FRAMES):
@@ -79,9 +79,8 @@ class Run:
         folder.write_study(plan)
         if plan["past_limit"]:
             first, reason = next(iter(plan["past_limit"].items()))
-            note(
-                f"Leaving out {len(plan['past_limit'])} items that are too long for the model, such as {first} ({reason})."
-            )
+            count = len(plan["past_limit"])
+            note(f"Leaving out {count} items too long for the model, such as {first} ({reason}).")
         return run
 
     @property
@@ -95,9 +94,11 @@ class Run:
     @cached_property
     def items(self) -> dict[str, Item]:
         """As recorded, so that a run means the same whatever happens to the stimulus file."""
-        names = [field.name for field in fields(Item)]
-        stored = (self.plan["items"][item_id] for item_id in self.plan["selected"])
-        return {x["id"]: Item(**{n: x[n] for n in names} | {"units": tuple(x["units"])}) for x in stored}
+        items = {}
+        for item_id in self.plan["selected"]:
+            stored = {field.name: self.plan["items"][item_id][field.name] for field in fields(Item)}
+            items[item_id] = replace(Item(**stored), units=tuple(stored["units"]))
+        return items
 
     @property
     def wanted(self) -> dict[str, Wanted]:

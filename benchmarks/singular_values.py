@@ -1,0 +1,86 @@
+"""q for one item, against power iteration through the whole sequence."""
+
+import numpy as np
+import torch
+
+import mechinterp as mi
+from benchmarks.harness import SMOLLM, at_least, say, timed
+from mechinterp.analysis.contraction import CUTS
+from mechinterp.engine.jacobian import RepetitionMap, differentiable
+from mechinterp.engine.spectrum import power_iteration
+from mechinterp.engine.teacher import sequence_of
+
+
+def whole_sequence_q(model, embeds, first, anchor, lag, cut):
+    """The paper's way: forward- and reverse-mode products through every position and block."""
+    a, b = (slice(first + start, first + start + lag) for start in (anchor, anchor + lag))
+
+    def inputs(additions):
+        seen = []
+
+        def hook(_, arguments):
+            seen.append(hidden := arguments[0])
+            if (layer := len(seen) - 1) >= cut:
+                hidden = hidden + torch.nn.functional.pad(
+                    additions[layer - cut], (0, 0, a.start, len(embeds) - a.stop)
+                )
+            return (hidden, *arguments[1:])
+
+        handles = [block.register_forward_pre_hook(hook) for block in model.blocks]
+        model.stack(inputs_embeds=embeds[None], use_cache=False)
+        for handle in handles:
+            handle.remove()
+        return torch.cat(seen[cut:])
+
+    zero = torch.zeros(len(model.blocks) - cut, lag, embeds.shape[1])
+    scales = inputs(zero)[:, first:].square().mean((1, 2), keepdim=True).sqrt()
+
+    def function(x):
+        return (inputs(scales * x.view_as(zero))[:, b] / scales).ravel()
+
+    pull_back = torch.func.vjp(function, zero.ravel())[1]
+    start = torch.randn(zero.numel(), generator=torch.Generator().manual_seed(0))
+    products = lambda v: torch.func.jvp(function, (zero.ravel(),), (v,))[1], lambda u: pull_back(u)[0]
+    return power_iteration(*products, start).values[0]
+
+
+def compare(name, frames, k, heard):
+    model = mi.load(name, "cpu")
+    take = mi.Take(
+        "t", "The dog was " + "very " * k + "big.", np.random.default_rng(0).integers(1000, size=frames)
+    )
+    period, cuts = round(frames / k), [round(cut * len(model.blocks)) for cut in CUTS]
+    windows = [
+        ((frames - 2 * lag) // 2, lag) for lag in (period // 2, period, 2 * period, round(frames / heard))
+    ]
+
+    def ours():
+        with differentiable(model):
+            maps = RepetitionMap(model, take)
+            return [
+                x.spectrum(cut).values[0]
+                for window in windows
+                for x in [maps.linearise(*window)]
+                for cut in cuts
+            ]
+
+    seconds, values = timed(ours)
+    model.lm.set_attn_implementation("eager")
+    prompt, embeds = sequence_of(model, take)
+    theirs, expected = timed(
+        lambda: [
+            whole_sequence_q(model, embeds, len(prompt) - 1, *window, cut)
+            for window in windows
+            for cut in cuts
+        ]
+    )
+    ratios = [theirs_q / q for theirs_q, q in zip(expected, values, strict=True) if q]
+    say(f"{name}, {frames} frames, 16 cells at one anchor: ours {seconds:.1f} s, theirs {theirs:.1f} s")
+    say(f"  power iteration reads {min(ratios):.3f} to {max(ratios):.3f} of ours")
+    at_least("against whole-sequence power iteration", theirs / seconds, 20)
+
+
+def main():
+    compare("demo", 240, 24, 22)
+    compare("demo", 2400, 128, 110)
+    compare(f"text:{SMOLLM}", 300, 24, 21)

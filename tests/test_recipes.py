@@ -1,0 +1,76 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import soundfile
+
+import mechinterp as mi
+from mechinterp.backbones.registry import resolve
+from mechinterp.study.settings import Study
+
+ROOT = Path(__file__).parents[1]
+SMALL = {"seeds": [0], "templates": ["t3"], "counts": [16]}
+# Each recipe's narrowing, and something that it must print.
+RECIPES = {
+    "attention": ({}, "largest_share"),
+    "count_probes": ({"counts": [16, 48]}, "past horizon"),
+    "counting_gap": ({}, "never-cycled"),
+    "decoding": ({"counts": [6]}, "repetition-aware: "),
+    "effective_rank": ({}, "whole_take_gain"),
+    "horizon": ({"counts": [6, 8, 16, 48]}, "k_star"),
+    "judges": ({}, "whisper-tiny"),
+    "likelihood": ({}, "difference"),
+    "panel": ({}, "demo-twin"),
+    "period_ladder": ({}, "deficit"),
+    "punctuation": ({}, "comma: "),
+    "repetition_map": ({}, "heard"),
+    "shuffled_order": ({"counts": [24]}, "period 8: placebo"),
+}
+
+
+def recipe(name):
+    return runpy.run_path(ROOT / "analyses" / f"{name}.py")["main"]
+
+
+@pytest.fixture(scope="module")
+def shared_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("recipes")
+
+
+def test_every_recipe_is_run_here():
+    assert {path.stem for path in ROOT.glob("analyses/*.py")} == {*RECIPES, "judge_audit"}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_recipe(name, shared_folder, monkeypatch, capsys):
+    monkeypatch.chdir(shared_folder)
+    narrowing, expected = RECIPES[name]
+    recipe(name)(**SMALL | narrowing)
+    assert expected in capsys.readouterr().out
+
+
+def test_the_audit_recipe(say, tmp_path, capsys):
+    soundfile.write(tmp_path / "really.wav", say(["really"]), 16_000)
+    recipe("judge_audit")(clips=tmp_path, counts=[4])
+    assert "all 1 words are heard" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("capture/*.toml")), ids=lambda path: path.stem)
+def test_the_shipped_study_files_are_valid(path):
+    study = Study.read(path)
+    assert resolve(study.model)
+    assert mi.items(study.sets, families=study.families)
+
+
+def test_the_python_in_the_docs_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)
+    names = {}
+    exec("\n".join(blocks), names)
+    assert names["hidden"].shape[0] == 2
+
+
+def test_every_setting_is_documented():
+    page = (ROOT / "docs" / "study-file.md").read_text()
+    assert [name for name in Study.model_fields if f"`{name}`" not in page] == []
