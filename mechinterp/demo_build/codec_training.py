@@ -1,37 +1,44 @@
-"""Step 2: cluster the recorded frames into codes, and train the decoder that voices them."""
+"""Cluster the recorded frames into codes, and train the decoder that voices them."""
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from rich.progress import track
 from sklearn.cluster import KMeans
+from torch import Tensor
 
 from mechinterp.backbones.demo import codec
 from mechinterp.backbones.demo.lexicon import Lexicon
-from mechinterp.demo_build.recordings import Rendition
+from mechinterp.demo_build.recordings import Recordings
 
-_STEPS = 5000
+_STEPS = 8000
 _ROWS, _FRAMES = 8, 96
 
 
-def train_codec(recordings: dict[str, list[Rendition]]) -> tuple[codec.Decoder, Lexicon]:
+def cluster(recordings: Recordings) -> tuple[Float[Tensor, "code feature"], Lexicon]:
+    """The centroids of codes 1 and up, and each rendition's codes. Code 0 is kept for pauses."""
+    clips = [clip for renditions in recordings.values() for clip in renditions]
+    kmeans = KMeans(codec.CODES - 1, n_init=1, random_state=0).fit(torch.cat(clips).numpy())
+    codes = iter(np.split(kmeans.labels_ + 1, np.cumsum([len(clip) for clip in clips])))
+    lexicon = Lexicon({word: [next(codes).tolist() for _ in each] for word, each in recordings.items()})
+    return torch.from_numpy(kmeans.cluster_centers_), lexicon
+
+
+def train_decoder(
+    centroids: Float[Tensor, "code feature"], lexicon: Lexicon, recordings: Recordings
+) -> codec.Decoder:
     torch.manual_seed(0)
     clips = [clip for renditions in recordings.values() for clip in renditions]
-    frames = torch.cat(clips)
-    kmeans = KMeans(codec.CODES - 1, n_init=1, random_state=0).fit(frames.numpy())
-    # Code 0 is kept for pauses, so no word contains it.
-    codes = list((torch.from_numpy(kmeans.labels_).long() + 1).split([len(c) for c in clips]))
-    in_order = iter(codes)
-    lexicon = Lexicon({w: [next(in_order).tolist() for _ in r] for w, r in recordings.items()})
-
+    codes = [torch.tensor(each) for renditions in lexicon.renditions.values() for each in renditions]
     decoder = codec.Decoder()
     decoder.centroids.requires_grad_(False)
     decoder.centroids.weight[codec.SILENCE] = 0
-    decoder.centroids.weight[1:] = torch.from_numpy(kmeans.cluster_centers_)
+    decoder.centroids.weight[1:] = centroids
     torch.nn.init.zeros_(decoder.correction.weight)
     torch.nn.init.normal_(decoder.embedding.weight, std=0.3)
 
     pauses = len(clips) // 20
-    clips += [torch.zeros(2, frames.shape[1])] * pauses
+    clips += [torch.zeros(2, centroids.shape[1])] * pauses
     codes += [torch.full((2,), codec.SILENCE)] * pauses
     optimiser = torch.optim.AdamW(decoder.parameters(), weight_decay=0)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, _STEPS, pct_start=0.05)
@@ -48,4 +55,4 @@ def train_codec(recordings: dict[str, list[Rendition]]) -> tuple[codec.Decoder, 
         loss.backward()
         optimiser.step()
         schedule.step()
-    return decoder.eval(), lexicon
+    return decoder.eval()

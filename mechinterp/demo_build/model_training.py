@@ -1,4 +1,4 @@
-"""Step 3: train one Llama, then finish it twice: without long repeats, and with them."""
+"""Train one Llama, then finish it twice: without long repeats, and with them."""
 
 import copy
 import math

@@ -1,4 +1,4 @@
-"""Step 1: have Piper say each word several times, and keep the clearest renditions."""
+"""Have Piper say each word several times, and keep the clearest renditions."""
 
 from collections import defaultdict
 
@@ -17,12 +17,13 @@ from mechinterp.judge.spellings import spellings
 
 VOICE = "en_US-ljspeech-medium"
 KEPT = 2
-_LIST_LENGTH = 8
-_COPIES = 3
+LIST_LENGTH = 8
+COPIES = 3
 _MAX_ROUNDS = 12
-_CLEAR = -0.5  # log-probability at which a rendition needs no rival
+CLEAR = -0.5  # log-probability at which a rendition needs no rival
 
 Rendition = Float[Tensor, "frame feature"]
+Recordings = dict[str, list[Rendition]]
 
 
 def vocabulary() -> list[str]:
@@ -30,7 +31,7 @@ def vocabulary() -> list[str]:
     return sorted({token for text in texts for token, _ in split_text(text)} - set(PAUSE_FRAMES))
 
 
-def _rendition(clip: Float[np.ndarray, " sample"]) -> Rendition:
+def rendition_of(clip: Float[np.ndarray, " sample"]) -> Rendition:
     """Trim, level and fade a clip, and pad it to whole frames with a short gap after the word."""
     envelope = np.convolve(np.abs(clip), np.ones(160) / 160, mode="same")
     loud = np.flatnonzero(envelope > 0.02 * envelope.max())
@@ -42,7 +43,7 @@ def _rendition(clip: Float[np.ndarray, " sample"]) -> Rendition:
     return codec.features(torch.from_numpy(np.pad(word, (lead, tail))).float())
 
 
-def _clarity(judge: CtcRecogniser, words: list[str], renditions: list[Rendition]) -> list[float]:
+def clarity(judge: CtcRecogniser, words: list[str], renditions: list[Rendition]) -> list[float]:
     """Each word's log-probability over its own stretch of the list, as the codec will voice it."""
     posteriors = torch.from_numpy(judge.posteriors(codec.waveform(torch.cat(renditions)).numpy()))
     alphabet = judge.alphabet
@@ -61,27 +62,27 @@ def _clarity(judge: CtcRecogniser, words: list[str], renditions: list[Rendition]
     return scores
 
 
-def record_words(judge: CtcRecogniser) -> dict[str, list[Rendition]]:
+def record_words(judge: CtcRecogniser) -> Recordings:
     """The clearest rendition of each word, and a second if it is clear too."""
     voice, rng = PiperVoice(VOICE), np.random.default_rng(0)
     words = vocabulary()
     best: dict[str, list[tuple[float, Rendition]]] = defaultdict(list)
     for attempt in track(range(_MAX_ROUNDS), "Recording words"):
-        unclear = [w for w in words if attempt < 2 or best[w][0][0] < _CLEAR]
+        unclear = [w for w in words if attempt < 2 or best[w][0][0] < CLEAR]
         order = rng.permutation(unclear).tolist()
-        for start in range(0, len(order), _LIST_LENGTH):
-            group = order[start : start + _LIST_LENGTH]
+        for start in range(0, len(order), LIST_LENGTH):
+            group = order[start : start + LIST_LENGTH]
             pace = rng.uniform(0.95, 1.1 + 0.02 * attempt)
             lists = [group] if attempt % 2 else [[word] for word in group]
-            said = [_rendition(c) for part in lists for c in voice.say_words(part, length_scale=pace)]
-            for word, rendition, score in zip(group, said, _clarity(judge, group, said), strict=True):
+            said = [rendition_of(c) for part in lists for c in voice.say_words(part, length_scale=pace)]
+            for word, rendition, score in zip(group, said, clarity(judge, group, said), strict=True):
                 if len(best[word]) == KEPT and score <= best[word][-1][0]:
                     continue
                 # The judge normalises each clip, so a word alone with itself sounds different to it.
-                score = min(score, *_clarity(judge, [word] * _COPIES, [rendition] * _COPIES))
+                score = min(score, *clarity(judge, [word] * COPIES, [rendition] * COPIES))
                 ranked = sorted([*best[word], (score, rendition)], key=lambda pair: -pair[0])
                 best[word] = ranked[:KEPT]
     return {
-        word: [r for rank, (score, r) in enumerate(best[word]) if rank == 0 or score >= _CLEAR]
+        word: [r for rank, (score, r) in enumerate(best[word]) if rank == 0 or score >= CLEAR]
         for word in words
     }
