@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 from importlib.metadata import version
 
-NAMES = ["generate", "capture", "judge", "analyses", "singular_values", "streaming", "commands"]
+NAMES = ["generate", "capture", "judge", "analyses", "singular_values", "streaming", "commands", "patching"]
 ON_REQUEST = ["judge_accuracy", "demo_accuracy"]  # these measure quality, and take longer
 
 if __name__ == "__main__":

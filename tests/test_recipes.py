@@ -11,10 +11,17 @@ from mechinterp.study.settings import Study
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"seeds": [0], "templates": ["t3"], "counts": [16]}
+RECEIVERS = {"templates": ["t1", "t3"], "counts": [4], "seeds": [0]}
 # Each recipe's narrowing, and something that it must print.
 RECIPES = {
     "attention": ({}, "largest_share"),
     "count_probes": ({"counts": [16, 48]}, "past horizon"),
+    "count_patching": ({"patching": RECEIVERS | {"doses": [1], "layers": [2]}}, "carrier"),
+    "nnsight_intervention": ({"patching": RECEIVERS}, "half attention"),
+    "what_moves_the_count": (
+        {"patching": RECEIVERS, "counts": [4], "templates": ["t1", "t3", "t4"], "windows": [range(24, 32)]},
+        "head 3.",
+    ),
     "counting_gap": ({}, "never-cycled"),
     "decoding": ({"counts": [6]}, "repetition-aware: "),
     "effective_rank": ({}, "whole_take_gain"),
@@ -39,7 +46,7 @@ def shared_folder(tmp_path_factory):
 
 
 def test_every_recipe_is_run_here():
-    assert {path.stem for path in ROOT.glob("analyses/*.py")} == {*RECIPES, "judge_audit"}
+    assert {path.stem for path in ROOT.glob("analyses/*.py")} == {*RECIPES, "judge_audit", "stop_logit"}
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -48,6 +55,12 @@ def test_recipe(name, shared_folder, monkeypatch, capsys):
     narrowing, expected = RECIPES[name]
     recipe(name)(**SMALL | narrowing)
     assert expected in capsys.readouterr().out
+
+
+def test_the_stop_logits_parts_add_up(capsys):
+    recipe("stop_logit")()
+    parts, whole = re.findall(r"-?\d+\.\d+", capsys.readouterr().out)[-2:]
+    assert float(parts) == pytest.approx(float(whole), abs=0.002)
 
 
 def test_the_audit_recipe(say, tmp_path, capsys):

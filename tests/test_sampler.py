@@ -72,6 +72,7 @@ def test_repetition_aware_sampling_redraws_only_recent_tokens_from_the_full_dist
     drawing = sampler(mi.Sampling(temperature=0, repetition_aware=0.1), rows)
     assert not drawing.first(logits.expand(rows, -1)).any()
     assert not drawing.redraws.any()
+    drawing.remember(torch.zeros(rows, dtype=torch.long))
     drawing.step += 1
     second = drawing.first(logits.expand(rows, -1))
     assert drawing.redraws.all()

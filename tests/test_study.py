@@ -226,7 +226,7 @@ def test_a_model_that_never_stops_is_budget_limited_and_counted(tmp_path):
     )
     assert run.takes.hit_cap.all()
     assert run.results["exclusions"].set_index("exclusion").repeated_removed["hit_cap"] == 3
-    assert "6 takes ran out of budget" in run.folder.report_path.read_text()
+    assert "ran out of budget: 6." in run.folder.report_path.read_text()
     assert {run.summary[name]["verdict"] for name in ("rank", "probe", "flatness", "jacobian")} == {
         "not estimated"
     }

@@ -84,11 +84,6 @@ def plan_windows(
     return plan[(plan.lag == HEADLINE[0]) & (plan.cut == HEADLINE[1])] if headline_only else plan
 
 
-def _bootstrap_median(values: pd.Series) -> Estimate:
-    draws = np.random.default_rng(0).choice(values.to_numpy(), (_DRAWS, len(values)))
-    return intervals.percentiles(float(values.median()), np.median(draws, axis=1))
-
-
 def _geometric_mean(pairs: pd.DataFrame, column: str) -> tuple[Estimate, float]:
     """With a template-level interval, and the p-value against 1."""
     logs = intervals.jackknife(pairs, "template", lambda rows: float(np.log(rows[column]).mean()))
@@ -99,7 +94,9 @@ def _cell(pairs: pd.DataFrame, method: str) -> dict[str, Any]:
     """The paper compares medians by their difference; our default, geometric means by their ratio."""
     if method == "paper":
         differences = pairs.repeated - pairs.control
-        repeated, control, paired = map(_bootstrap_median, (pairs.repeated, pairs.control, differences))
+        repeated, control, paired = (
+            intervals.bootstrap_median(x, _DRAWS) for x in (pairs.repeated, pairs.control, differences)
+        )
         p_value = float(wilcoxon(differences).pvalue) if differences.any() else 1.0
         lower = paired.high < 0
     else:

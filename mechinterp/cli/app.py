@@ -19,6 +19,7 @@ for command in (
     stages.judge,
     stages.capture,
     stages.analyze,
+    stages.patch,
     stages.report,
 ):
     app.command(rich_help_panel="Study a model")(command)

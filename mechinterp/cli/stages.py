@@ -99,6 +99,20 @@ def analyze(folder: Folder) -> None:
     _print_summary(opened)
 
 
+def patch(
+    study: Annotated[Path, Argument(metavar="RUN", help="A run folder, or a study file.")], out: Out = None
+) -> None:
+    """Patch the count coordinate, after a positive control, and give a verdict."""
+    from mechinterp.study import pipeline
+
+    opened = pipeline.prepare(study, out)
+    from mechinterp.report.terminal import patching_text
+    from mechinterp.study import patching
+
+    print(patching_text(patching.patch_counts(opened)))
+    print(f"\nReport: {pipeline.report(opened)}")
+
+
 def report(folder: Folder) -> None:
     """Write a run's report.html and figures/."""
     from mechinterp.study import pipeline

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -12,7 +14,7 @@ from mechinterp.backbones.protocol import Backbone, Prompt
 from mechinterp.compute.linear import fast_linear
 from mechinterp.engine import batching
 from mechinterp.engine.cache import compacting_order, new_cache
-from mechinterp.engine.hooks import Edit, Hooks
+from mechinterp.engine.hooks import Edit, Hooks, Intervention
 from mechinterp.engine.noise import noise_key
 from mechinterp.engine.sampler import Sampler
 from mechinterp.sampling import Sampling
@@ -29,6 +31,7 @@ class Request:
     text: str
     seed: int
     max_frames: int
+    forced: Int[np.ndarray, "frame *codebook"] | None = None  # opening frames to use, whatever is drawn
 
 
 class _Context:
@@ -36,7 +39,6 @@ class _Context:
 
     def __init__(self, model: Backbone, prompts: Sequence[Prompt], rows: list[int]) -> None:
         """Read each distinct prompt but for its last position, then give row i prompt rows[i]."""
-        self._stack = model.stack
         self._cache = new_cache(model.stack.config)
         embeds = pad_sequence([p.embeds for p in prompts], batch_first=True, padding_side="left")
         lengths = torch.tensor([len(p) for p in prompts], device=model.device)
@@ -44,24 +46,24 @@ class _Context:
         self._mask = positions[:, :-1] >= 0
         self._positions = positions[:, -1:]
         if embeds.shape[1] > 1:
-            self._run(embeds[:, :-1], positions[:, :-1].clamp(min=0))
+            model.stack(**self._arguments(embeds[:, :-1], positions[:, :-1].clamp(min=0)))
         self.inputs = embeds[:, -1:]
         self.keep(torch.tensor(rows, device=model.device))
 
-    def _run(self, embeds: Tensor, positions: Tensor) -> Float[Tensor, "item position width"]:
-        return self._stack(
-            inputs_embeds=embeds,
-            attention_mask=self._mask,
-            position_ids=positions,
-            past_key_values=self._cache,
-            use_cache=True,
-        )[0]
+    def _arguments(self, embeds: Tensor, positions: Tensor) -> dict[str, Any]:
+        return {
+            "inputs_embeds": embeds,
+            "attention_mask": self._mask,
+            "position_ids": positions,
+            "past_key_values": self._cache,
+            "use_cache": True,
+        }
 
-    def step(self) -> Float[Tensor, "item width"]:
+    def step(self, hooks: Hooks, takes: list[int], frame: int) -> Float[Tensor, "item width"]:
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=True)
-        hidden = self._run(self.inputs, self._positions)
+        arguments = self._arguments(self.inputs, self._positions)
         self._positions = self._positions + 1
-        return hidden[:, 0]
+        return cast(Tensor, hooks.run(arguments, takes, torch.full((len(takes), 1), frame)))[:, 0]
 
     def keep(self, rows: Int[Tensor, " item"]) -> None:
         if self._mask.shape[1]:
@@ -77,6 +79,7 @@ def _decode(
     sampling: Sampling,
     hooks: Hooks,
     on_finish: Callable[[int], None],
+    keep_shape: bool,
 ) -> dict[int, Take]:
     distinct = {text: model.prompt(text) for text in dict.fromkeys(requests[i].text for i in batch)}
     prompt_of = {i: distinct[requests[i].text] for i in batch}
@@ -86,33 +89,36 @@ def _decode(
     keys = [noise_key(requests[i].text, requests[i].seed) for i in batch]
     sampler = Sampler(sampling, keys, [prompt_of[i].penalised for i in batch], model.device)
     frames: dict[int, list[list[int]]] = {i: [] for i in batch}
-    takes, live = {}, batch
+    takes: dict[int, Take] = {}
+    live = batch
 
-    while live:
-        indices = torch.tensor(live, device=model.device)
-        with hooks.during_pass(indices, torch.full_like(indices, sampler.step)[:, None]):
-            hidden = context.step()
+    while True:
+        hidden = context.step(hooks, live, sampler.step)
         frame, stop = model.next_frame(hidden, sampler, [prompt_of[i] for i in live])
+        for row, i in enumerate(live):
+            if (forced := requests[i].forced) is not None and sampler.step < len(forced):
+                frame[row], stop[row] = torch.tensor(forced[sampler.step]), False
+        sampler.remember(frame[:, 0])
 
-        alive = []
         for row, (i, codes, stopped) in enumerate(zip(live, frame.tolist(), stop.tolist(), strict=True)):
+            if i in takes:
+                continue
             if not stopped:
                 frames[i].append(codes)
-            alive.append(not stopped and len(frames[i]) < budget[i])
-            if not alive[-1]:
+            if stopped or len(frames[i]) == budget[i]:
                 takes[i] = _take(model, requests[i], frames[i], stopped, int(sampler.redraws[row]))
                 on_finish(1)
-        if not all(alive):
+        if len(takes) == len(batch):
+            return takes
+        alive = [i not in takes for i in live]
+        if not keep_shape and not all(alive):
             order = compacting_order(alive)
-            if not (live := [live[row] for row in order]):
-                break
-            rows = torch.tensor(order, device=model.device)
+            live, rows = [live[row] for row in order], torch.tensor(order, device=model.device)
             context.keep(rows)
             sampler.keep(rows)
             frame = frame[rows]
         context.inputs = model.embed(frame[:, None], sampler.step, [prompt_of[i] for i in live])
         sampler.step += 1
-    return takes
 
 
 def _take(model: Backbone, request: Request, frames: list[list[int]], stopped: bool, redraws: int) -> Take:
@@ -124,11 +130,15 @@ def generate_batches(
     model: Backbone,
     requests: Sequence[Request],
     sampling: Sampling,
-    edits: Sequence[Edit] = (),
+    edits: Sequence[Intervention] = (),
     batch_size: int | None = None,
     on_finish: Callable[[int], None] = lambda count: None,
+    keep_shape: bool = False,
 ) -> Iterator[dict[int, Take]]:
-    """Each finished batch of takes, by their place in `requests`. Every text is checked first."""
+    """Each finished batch of takes, by their place in `requests`. Every text is checked first.
+
+    With `keep_shape`, finished rows stay in the batch. It is meant for requests of one text.
+    """
     hooks = Hooks(model, edits)
     texts = dict.fromkeys(request.text for request in requests)
     lengths = {text: len(batching.checked_prompt(model, text)) for text in texts}
@@ -141,7 +151,8 @@ def generate_batches(
     for batch in batching.batches(model, order, row_bytes, batch_size or _MAX_ROWS[model.device.type]):
         pack = max(requests[i].max_frames for i in batch) >= _STEPS_WORTH_PACKING
         with torch.inference_mode(), fast_linear(model.stack, model.head, pack=pack):
-            takes = _decode(model, requests, batch, sampling, hooks, on_finish)
-        for take in takes.values():
-            take.edit_cut_short = any(len(take.frames) < edit.frames.stop for edit in edits)
+            takes = _decode(model, requests, batch, sampling, hooks, on_finish, keep_shape)
+        for i, take in takes.items():
+            own = (edit for edit in edits if not isinstance(edit, Edit) or edit.take in (None, i))
+            take.edit_cut_short = any(len(take.frames) < edit.frames.stop for edit in own)
         yield takes

@@ -1,7 +1,7 @@
-"""Taps and edits on block outputs. The engine tells them where they are; they never guess."""
+"""Taps and edits. The engine tells them where they are; they never guess."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,26 +11,44 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechinterp.backbones.protocol import Backbone
+from mechinterp.engine.points import OUTPUT, Point, attach, point_of
 from mechinterp.errors import UserError
 
 
 class Sites(NamedTuple):
     """For each state handed to an edit: its take's place in the call, and the frame it predicts."""
 
-    takes: Int[Tensor, " site"]
-    frames: Int[Tensor, " site"]
+    takes: Int[Tensor, "*site"]
+    frames: Int[Tensor, "*site"]
 
 
 @dataclass(frozen=True)
 class Edit:
-    """Replace block `layer`'s output with `change(states, sites)` where it predicts `frames`."""
+    """Replace the states that predict `frames` with `change(states, sites)`.
 
-    layer: int
+    `layer` is a block number, meaning its output, or a TransformerLens hook name. States are
+    [site, width], or [site, head, width] at attn.hook_z.
+    """
+
+    layer: int | str
     frames: range
-    change: Callable[[Float[Tensor, "site width"], Sites], Float[Tensor, "site width"]]
+    change: Callable[[Float[Tensor, "site *width"], Sites], Float[Tensor, "site *width"]]
+    take: int | None = None  # edit only the take at this place in the call
 
 
-Tap = Callable[[Float[Tensor, "item position width"]], None]
+@dataclass(frozen=True)
+class Detour:
+    """Have `forward(inputs, sites)` stand in for the stack in each pass that predicts one of `frames`.
+
+    It returns the normalised states. Its sites are [item, position], with frame -1 in the prompt.
+    """
+
+    frames: range
+    forward: Callable[[dict[str, Any], Sites], Float[Tensor, "item position width"]]
+
+
+Intervention = Edit | Detour
+Tap = Callable[[Float[Tensor, "item position *width"]], None]
 
 
 class SilentHookError(RuntimeError):
@@ -41,77 +59,78 @@ class StopPassError(Exception):
     """Ends a forward pass after the last block that anything wants."""
 
 
-def checked_layers(model: Backbone, layers: Sequence[int]) -> list[int]:
-    """The layers as given, with negative ones counted from the last block."""
-    depth = len(model.blocks)
-    for layer in layers:
-        if not -depth <= layer < depth:
-            raise UserError(f"Layer {layer} is out of range: {model.name} has 0 to {depth - 1}.")
-    return [int(layer) % depth for layer in layers]
-
-
 class Hooks:
-    """The edits and taps of one engine call. A tap sees its block's output after any edit."""
+    """The edits and taps of one engine call. A tap sees its point after any edit."""
 
     def __init__(
-        self, model: Backbone, edits: Sequence[Edit] = (), taps: dict[int, Tap] | None = None
+        self, model: Backbone, edits: Sequence[Intervention] = (), taps: Mapping[Point, Tap] | None = None
     ) -> None:
         self._model, self._taps = model, taps or {}
-        self._edits: dict[int, list[Edit]] = {}
-        for layer, edit in zip(checked_layers(model, [e.layer for e in edits]), edits, strict=True):
-            if not edit.frames or edit.frames.start < 0 or edit.frames.step != 1:
-                raise UserError(f"An edit needs a run of frames from 0 up, not {edit.frames}.")
-            self._edits.setdefault(layer, []).append(edit)
-        self.layers = self._edits.keys() | self._taps.keys()
+        for edit in edits:
+            frames = edit.frames
+            if not isinstance(frames, range) or not frames or frames.start < 0 or frames.step != 1:
+                raise UserError(f"An edit needs a run of frames from 0 up, like range(32), not {frames}.")
+        self._edits = [(point_of(model, e.layer), e) for e in edits if isinstance(e, Edit)]
+        self._detour = next((edit for edit in edits if isinstance(edit, Detour)), None)
+        if self._detour and (len(edits) > 1 or taps):
+            raise UserError("An nnsight intervention runs alone. Do other edits and captures inside it.")
 
-    @contextmanager
-    def during_pass(
+    def run(
         self,
-        takes: Int[Tensor, " item"],
+        inputs: dict[str, Any],
+        takes: Sequence[int],
         frames: Int[Tensor, "item position"],
         stop_after: int | None = None,
-    ) -> Iterator[None]:
-        """Hook one forward pass. `frames` is -1 at positions that predict no frame."""
-        fired: set[int] = set()
+    ) -> Float[Tensor, "item position width"] | None:
+        """One pass of the stack, whose output is None if it ends after block `stop_after`.
 
-        def hook(layer: int, _module: Any, _inputs: Any, output: Any) -> Any:
-            fired.add(layer)
-            hidden = output[0] if isinstance(output, tuple | list) else output
-            for edit in self._edits.get(layer, ()):
-                hidden = _apply(edit, hidden, takes, frames)
-            if layer in self._taps:
-                self._taps[layer](hidden)
-            if layer == stop_after:
+        `frames` is on the CPU, and is -1 at positions that predict no frame.
+        """
+        sites = Sites(torch.tensor(takes)[:, None].expand_as(frames), frames)
+        first, last = int(frames.min()), int(frames.max())
+
+        def is_due(edit: Intervention) -> bool:
+            return edit.frames.start <= last and first < edit.frames.stop
+
+        if self._detour and is_due(self._detour):
+            return self._detour.forward(inputs, Sites(*(x.to(self._model.device) for x in sites)))
+        edits = [(point, edit) for point, edit in self._edits if is_due(edit)]
+        end = None if stop_after is None else Point(stop_after, OUTPUT)
+        waiting = {*self._taps, *(point for point, _ in edits), *([end] if end else [])}
+        waiting = {point for point in waiting if not end or point.layer <= end.layer}
+
+        def through(point: Point, states: Tensor) -> Tensor:
+            waiting.discard(point)
+            for edit in (edit for at, edit in edits if at == point):
+                states = _apply(edit, states, sites)
+            if point in self._taps:
+                self._taps[point](states)
+            if point == end:
                 raise StopPassError
-            return (hidden, *output[1:]) if isinstance(output, tuple | list) else hidden
+            return states
 
-        layers = self.layers if stop_after is None else self.layers | {stop_after}
-        with ExitStack() as handles:
-            for layer in layers:
-                block = self._model.blocks[layer]
-                handles.enter_context(block.register_forward_hook(partial(hook, layer)))
-            try:
-                yield
-            except StopPassError:
-                layers = {layer for layer in layers if stop_after is None or layer <= stop_after}
-        if silent := sorted(layers - fired):
-            raise SilentHookError(f"{self._model.name} never ran the hooks on blocks {silent}.")
+        output = None
+        with ExitStack() as handles, suppress(StopPassError):
+            for point in list(waiting):
+                handles.enter_context(attach(self._model, point, partial(through, point)))
+            output = self._model.stack(**inputs)[0]
+        if waiting:
+            raise SilentHookError(f"{self._model.name} never ran the hook at {min(waiting)}.")
+        return output
 
 
-def _apply(
-    edit: Edit,
-    hidden: Float[Tensor, "item position width"],
-    takes: Int[Tensor, " item"],
-    frames: Int[Tensor, "item position"],
-) -> Float[Tensor, "item position width"]:
-    where = torch.where((frames >= edit.frames.start) & (frames < edit.frames.stop))
-    if not len(where[0]):
+def _apply(edit: Edit, hidden: Float[Tensor, "item position *width"], sites: Sites) -> Tensor:
+    chosen = (sites.frames >= edit.frames.start) & (sites.frames < edit.frames.stop)
+    if edit.take is not None:
+        chosen &= sites.takes == edit.take
+    if not chosen.any():
         return hidden
+    where = tuple(index.to(hidden.device) for index in torch.where(chosen))
     states = hidden[where]
-    changed = edit.change(states, Sites(takes[where[0]], frames[where]))
+    changed = edit.change(states, Sites(*(x[chosen].to(hidden.device) for x in sites)))
     if getattr(changed, "shape", None) != states.shape:
         raise UserError(
-            f"The edit on layer {edit.layer} must return a tensor of the shape that it was given, "
+            f"The edit at {edit.layer} must return a tensor of the shape that it was given, "
             f"{tuple(states.shape)}."
         )
     return hidden.index_put(where, changed.to(hidden))

@@ -7,12 +7,14 @@ import torch
 from jaxtyping import Float
 
 from mechinterp.backbones.protocol import Backbone
-from mechinterp.engine.hooks import Edit
+from mechinterp.engine.hooks import Intervention
 from mechinterp.engine.teacher import checked_frames, teacher_force
 from mechinterp.take import Take
 
 
-def render(model: Backbone, take: Take, edits: Sequence[Edit] = ()) -> Float[np.ndarray, " sample"] | str:
+def render(
+    model: Backbone, take: Take, edits: Sequence[Intervention] = ()
+) -> Float[np.ndarray, " sample"] | str:
     """The take's audio at `model.sample_rate`, or its text for a `text:` model.
 
     Where the vocoder reads hidden states, they come from a second pass. An edit that was active

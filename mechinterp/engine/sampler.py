@@ -72,10 +72,13 @@ class Sampler:
             again = (1 + (self._recent == token[:, None]).sum(1)).double() / _RECENT > threshold
             token = torch.where(again, self._from_all(logits, _REDRAW_STREAM), token)
             self.redraws += again
-            self._recent[:, self.step % _RECENT] = token
+        return token
+
+    def remember(self, token: Int[Tensor, " item"]) -> None:
+        """Note the token that each row really used, which may have been forced on it."""
+        self._recent[:, self.step % _RECENT] = token
         if self._seen is not None:
             self._seen.scatter_(1, token[:, None], True)
-        return token
 
     def further(
         self, logits: Float[Tensor, "item token"], codebook: int, sampling: Sampling

@@ -13,7 +13,8 @@ from mechinterp.backbones.protocol import Backbone, Prompt
 from mechinterp.compute.linear import fast_linear
 from mechinterp.engine import batching
 from mechinterp.engine.attention import Attended, attention_taps
-from mechinterp.engine.hooks import Edit, Hooks, checked_layers
+from mechinterp.engine.hooks import Hooks, Intervention
+from mechinterp.engine.points import OUTPUT, PATTERN, Point, checked_layers, point_of
 from mechinterp.errors import UserError
 from mechinterp.take import Take
 
@@ -44,10 +45,12 @@ def checked_frames(model: Backbone, take: Take) -> Int[Tensor, "frame codebook"]
     return frames.to(model.device)
 
 
-def sequence_of(model: Backbone, take: Take) -> tuple[Prompt, Float[Tensor, "position width"]]:
-    """The prompt, and the stack's whole input: the prompt and every frame but the last."""
+def sequence_of(
+    model: Backbone, take: Take, whole: bool = False
+) -> tuple[Prompt, Float[Tensor, "position width"]]:
+    """The prompt, and the stack's whole input: the prompt and every frame but the last, unless `whole`."""
     prompt = model.prompt(take.text)
-    fed = model.embed(checked_frames(model, take)[None, :-1], 0, [prompt])[0]
+    fed = model.embed(checked_frames(model, take)[None, : None if whole else -1], 0, [prompt])[0]
     return prompt, torch.cat([prompt.embeds, fed])
 
 
@@ -63,19 +66,19 @@ def _pass(
     takes: dict[int, Take],
     layers: list[int],
     attention_layers: list[int],
-    edits: Sequence[Edit],
+    edits: Sequence[Intervention],
     final: bool,
 ) -> list[Capture]:
     prompts, sequences = zip(*(sequence_of(model, take) for take in takes.values()), strict=True)
     # Padding on the right is never attended to, so it needs no mask and shifts no position.
     embeds = pad_sequence(list(sequences), batch_first=True)
-    frames = torch.full(embeds.shape[:2], -1, device=model.device)
+    frames = torch.full(embeds.shape[:2], -1)
     heads = getattr(model.stack.config.get_text_config(), "num_attention_heads", 0)
     spans, captures = [], []
     for row, (take, prompt) in enumerate(zip(takes.values(), prompts, strict=True)):
         count = len(take.frames)
         spans.append(slice(len(prompt) - 1, len(prompt) - 1 + count))
-        frames[row, spans[-1]] = torch.arange(count, device=model.device)
+        frames[row, spans[-1]] = torch.arange(count)
         width = model.stack.config.get_text_config().hidden_size
         hidden = embeds.new_empty(len(layers), count, width)
         shape = (len(attention_layers), heads, count, len(prompt.text_positions))
@@ -92,14 +95,15 @@ def _pass(
         for row, capture in enumerate(captures):
             capture.attention[slot] = attended.weights(row, spans[row], columns[row])
 
-    hooks = Hooks(model, edits, {x: partial(keep_hidden, slot) for slot, x in enumerate(layers)})
+    hooks = Hooks(
+        model, edits, {Point(x, OUTPUT): partial(keep_hidden, slot) for slot, x in enumerate(layers)}
+    )
     taps = {x: partial(keep_attention, slot) for slot, x in enumerate(attention_layers)}
-    indices = torch.tensor(list(takes), device=model.device)
     stop_after = None if final else max([*layers, *attention_layers])
-    with attention_taps(model, dict(taps)), hooks.during_pass(indices, frames, stop_after):
-        output = model.stack(inputs_embeds=embeds, use_cache=False)[0]
-        for row, capture in enumerate(captures):
-            capture.final = output[row, spans[row]]
+    with attention_taps(model, dict(taps)):
+        output = hooks.run({"inputs_embeds": embeds, "use_cache": False}, list(takes), frames, stop_after)
+    for row, capture in enumerate(captures):
+        capture.final = None if output is None else output[row, spans[row]]
     return captures
 
 
@@ -108,13 +112,13 @@ def teacher_force(
     takes: Sequence[Take],
     layers: Sequence[int] = (),
     attention_layers: Sequence[int] = (),
-    edits: Sequence[Edit] = (),
+    edits: Sequence[Intervention] = (),
     final: bool = False,
 ) -> Iterator[Capture]:
     """A capture of each take, longest first. Blocks past the last one wanted do not run."""
     layers, attention_layers = (
         checked_layers(model, layers),
-        checked_layers(model, attention_layers),
+        checked_layers(model, attention_layers, PATTERN),
     )
     for chosen in (layers, attention_layers):
         if len(set(chosen)) < len(chosen):
@@ -134,3 +138,26 @@ def teacher_force(
             captures = _pass(model, {i: takes[i] for i in batch}, layers, attention_layers, edits, final)
         yield from captures
         del captures
+
+
+def embeddings(model: Backbone, take: Take) -> Float[Tensor, "1 position width"]:
+    """The stack's input for the prompt and every frame, for use with other tools.
+
+    With T frames, the last T + 1 positions predict them, and then the decision to stop.
+    """
+    checked_length(model, take)
+    return sequence_of(model, take, whole=True)[1][None]
+
+
+def activations(
+    model: Backbone, take: Take, names: Sequence[str], edits: Sequence[Intervention] = ()
+) -> dict[str, Float[Tensor, "frame *width"]]:
+    """What passes some TransformerLens hook points, at the positions that predict each frame."""
+    checked_length(model, take)
+    points, found = {name: point_of(model, name) for name in names}, dict[Point, Tensor]()
+    prompt, embeds = sequence_of(model, take)
+    frames = (torch.arange(len(embeds)) - len(prompt) + 1).clamp(min=-1)[None]
+    hooks = Hooks(model, edits, {point: partial(found.__setitem__, point) for point in points.values()})
+    with fast_linear(model.stack):
+        hooks.run({"inputs_embeds": embeds[None], "use_cache": False}, [0], frames)
+    return {name: found[point][0, len(prompt) - 1 :][: len(take.frames)] for name, point in points.items()}

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator, NullLocator
 
 from mechinterp.analysis.selection import ARMS, main_set
 from mechinterp.stimuli import CONTROL, REPEATED
@@ -132,6 +132,8 @@ def q_cells(cells: pd.DataFrame, ax: Axes) -> None:
     labels = [f"{lag}, {cut:g}" for lag, cut in zip(cells.lag, cells.cut, strict=True)]
     ax.set_xticks(at, labels, rotation=90 if len(cells) > 4 else 0, fontsize="small")
     ax.set(yscale="log", xlim=(-0.8, len(cells) - 0.2), ylabel="q (contracts below 1)")
+    for set_formatter in (ax.yaxis.set_major_formatter, ax.yaxis.set_minor_formatter):
+        set_formatter(LogFormatter())
     ax.set_xlabel("Lag in repetitions, share of blocks cut")
 
 
@@ -182,6 +184,17 @@ def period_ladder(ladder: pd.DataFrame, ax: Axes) -> None:
     ax.plot(periods, rows.rate, **STYLES["control"])
     ax.vlines(periods, rows.pooled_low, rows.pooled_high, color=STYLES["control"]["color"])
     ax.set(xlabel=f"Period ({rows.counts.iloc[0]})", ylabel="Takes counted exactly (%)", ylim=(-3, 103))
+
+
+@_figure
+def patch_shifts(cells: pd.DataFrame, ax: Axes) -> None:
+    """From `patching`."""
+    labels = [f"{kind}, layer {layer}" for kind, layer in zip(cells.kind, cells.layer, strict=True)]
+    ax.plot(cells["shift"], labels, linestyle="", **STYLES["repeated"])
+    ax.hlines(labels, cells.low, cells.high, color=STYLES["repeated"]["color"])
+    ax.axvline(0, **_GUIDE)
+    ax.invert_yaxis()
+    ax.set_xlabel("Shift in ln(1 + count); cross-k is toward the donor")
 
 
 def as_svg(ax: Axes) -> str:

@@ -97,6 +97,11 @@ _SECTIONS = {
         ),
         ("pointing_heads", "pointing_slips"),
     ),
+    "patching": Section(
+        "A null covers only the directions, layers and frames that were patched.",
+        ((figures.patch_shifts, "patching", "The mean shift under each donor, with 95% intervals."),),
+        ("patching", "patching_doses"),
+    ),
 }
 _MAX_ROWS = 200
 

@@ -86,3 +86,9 @@ def audit_text(result: Result) -> str:
         parts.append(f"Words not always heard, or seldom spelt right\n{table_text(doubtful)}")
     verdicts = (f"{name.capitalize()}: {part['verdict']}." for name, part in result.summary.items())
     return "\n\n".join([*parts, "\n".join(verdicts)])
+
+
+def patching_text(result: Result) -> str:
+    cells = result.tables["patching"][["kind", "layer", "runs", "changed", "shift", "low", "high"]]
+    finding = f"Patching: {wording.finding('patching', result.summary)}"
+    return "\n\n".join([table_text(result.tables["patching_doses"]), table_text(cells), finding])

@@ -21,6 +21,7 @@ TITLES = {
     "probe": "Probes",
     "flatness": "Attention flatness",
     "pointing": "Pointing heads",
+    "patching": "Patching",
 }
 # The summary key of a section's headline estimate, and how to introduce it.
 _ESTIMATES = {
@@ -60,6 +61,18 @@ def estimate(values: Mapping[str, Any], name: str, unit: str = "") -> str:
     return f"{text} [{cell(values['low'])}, {cell(values['high'])}]"
 
 
+def _patching_detail(summary: Mapping[str, Any]) -> str:
+    parts = [f"The positive control is {summary['positive_control']['verdict']}"]
+    if not is_missing(summary["bound"]):
+        moved = estimate(summary["share_of_transfer"], "mean")
+        parts.append(
+            f"the count moved by {moved} of a full transfer, with a 90% bound of {cell(summary['bound'])}"
+        )
+    if summary["exploratory"]:
+        parts.append(f"this result is exploratory, since {', '.join(summary['exploratory_because'])}")
+    return "; ".join(parts)
+
+
 def finding(name: str, summary: Mapping[str, Any]) -> str:
     """One section's verdict, with its estimate or with the reason that there is none."""
     text = summary["verdict"]
@@ -72,6 +85,8 @@ def finding(name: str, summary: Mapping[str, Any]) -> str:
     elif name in _ESTIMATES and not is_missing(summary.get(_ESTIMATES[name][0])):
         key, label = _ESTIMATES[name]
         text += f" ({label}: {estimate(summary, key)})"
+    elif name == "patching":
+        text += f". {_patching_detail(summary)}"
     elif name == "period":
         ratio = (
             "" if is_missing(summary["deficit_ratio"]) else f" (D(2)/D(1) = {cell(summary['deficit_ratio'])})"
@@ -85,11 +100,14 @@ def finding(name: str, summary: Mapping[str, Any]) -> str:
 def cautions(summary: Mapping[str, Any]) -> list[str]:
     """What was flagged or left out, so that nothing reaches an estimate unnoticed."""
     counting, q, rank = (summary.get(name, {}) for name in ("behavior", "jacobian", "rank"))
+    patching = summary.get("patching", {})
     counts = {
-        "takes ran out of budget": counting.get("hit_cap"),
-        "takes were empty or degenerate": counting.get("degenerate"),
-        "items were too long for the model and were left out": len(summary.get("past_limit", ())),
-        "takes had constant or non-finite states": rank.get("constant_or_not_finite"),
-        "windows' singular values did not converge": q.get("not_converged"),
+        "Takes that ran out of budget": counting.get("hit_cap"),
+        "Empty or degenerate takes": counting.get("degenerate"),
+        "Items left out as too long for the model": len(summary.get("past_limit", ())),
+        "Takes with constant or non-finite states": rank.get("constant_or_not_finite"),
+        "Windows whose singular values did not converge": q.get("not_converged"),
+        "Patched runs whose donor ended inside the window": patching.get("donor_short"),
+        "Patched runs that ended inside the window": patching.get("cut_short"),
     }
-    return [f"{count} {what}." for what, count in counts.items() if count]
+    return [f"{what}: {count}." for what, count in counts.items() if count]

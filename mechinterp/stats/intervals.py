@@ -126,3 +126,14 @@ def clustered(table: pd.DataFrame, by: str, statistic: Statistic, method: str, d
     if method == "paper":
         return cluster_bootstrap(table, by, statistic, draws)
     return jackknife(table, by, statistic)
+
+
+def bootstrap_median(
+    values: ArrayLike, draws: int, level: float = 0.95, groups: ArrayLike | None = None
+) -> Estimate:
+    """Resampling single values, or whole `groups` of them."""
+    order = np.argsort(x := np.asarray(values, float))
+    labels = np.arange(len(x)) if groups is None else pd.factorize(np.asarray(groups))[0]
+    below = resampling_weights(labels.max() + 1, draws)[:, labels[order]].cumsum(1)
+    middle = [x[order][(below > (below[:, -1:] - side) // 2).argmax(1)] for side in (0, 1)]
+    return percentiles(float(np.median(x)), np.mean(middle, 0), level)

@@ -32,3 +32,11 @@ def detectable_drop(differences: ArrayLike, alpha: float, power: float = 0.8) ->
     x = np.asarray(differences, float)
     z2, n = (ndtri(1 - alpha) + ndtri(power)) ** 2, len(x)
     return float((z2 + np.sqrt(z2**2 + 4 * n * z2 * x.var())) / (2 * n))
+
+
+def holm(p_values: ArrayLike) -> np.ndarray:
+    """Adjusted for testing them all. A missing p-value counts as 1."""
+    from statsmodels.stats.multitest import multipletests
+
+    p = np.nan_to_num(np.asarray(p_values, float), nan=1.0)
+    return multipletests(p, method="holm")[1] if len(p) else p

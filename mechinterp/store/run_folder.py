@@ -112,16 +112,22 @@ class RunFolder:
     def write_table(self, name: str, table: pd.DataFrame) -> None:
         atomic.write_text(self.file(f"{name}.csv"), tables.as_csv(table))
 
-    def write_results(self, results: dict[str, pd.DataFrame], summary: dict[str, Any]) -> None:
-        """Replace the last results, removing the tables of theirs that these lack."""
-        outdated = set(self.summary().get("tables", ())) - results.keys()
+    def write_results(
+        self, results: dict[str, pd.DataFrame], summary: dict[str, Any], patching: bool = False
+    ) -> None:
+        """Replace the patching results, or all the others, and remove the tables that they outdate."""
+        old = self.summary()
+        listed = old.pop("tables", [])
+        kept = [name for name in listed if name.startswith("patching") != patching]
         for name, table in results.items():
             self.write_table(f"results/{name}", table)
+        summary = {key: value for key, value in old.items() if (key == "patching") != patching} | summary
+        atomic.write_text(
+            self.file("results", "summary.json"), as_json(summary | {"tables": [*kept, *results]})
+        )
         for path in self.path.glob("results/*.csv"):
-            if path.stem in outdated:
+            if path.stem in listed and path.stem not in (*kept, *results):
                 path.unlink()
-        summary = summary | {"tables": list(results)}
-        atomic.write_text(self.file("results", "summary.json"), as_json(summary))
 
     def summary(self) -> dict[str, Any]:
         path = self.path / "results" / "summary.json"

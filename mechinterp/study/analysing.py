@@ -42,7 +42,7 @@ def analyze(run: Run) -> None:
     with States(run.folder.states_files()) as states:
         if set(study.analyses) & set(STATE_ANALYSES) and (absent := run.to_capture.keys() - states.keys()):
             raise UserError(f"{len(absent)} takes have no states yet. Run: mechinterp capture {run.path}")
-        for name in study.analyses:
+        for name in (name for name in study.analyses if name != "patching"):  # a stage of its own
             note(f"Analysing: {name}")
             if name == "behavior":
                 counts = _behavior(run, takes)

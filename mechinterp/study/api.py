@@ -14,8 +14,9 @@ from torch import Tensor
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.compute.device import dtype_name
 from mechinterp.engine.decode import Request, generate_batches
-from mechinterp.engine.hooks import Edit, checked_layers
+from mechinterp.engine.hooks import Intervention
 from mechinterp.engine.noise import noise_key
+from mechinterp.engine.points import PATTERN, checked_layers
 from mechinterp.engine.teacher import teacher_force
 from mechinterp.errors import UserError, invalid
 from mechinterp.sampling import Sampling
@@ -29,7 +30,7 @@ def generate(
     seeds: int | Iterable[int] = (0,),
     max_frames: int | Iterable[int] = 2048,
     sampling: Sampling | None = None,
-    edits: Sequence[Edit] = (),
+    edits: Sequence[Intervention] = (),
     batch_size: int | None = None,
     **changes: Any,
 ) -> list[Take]:
@@ -67,9 +68,9 @@ def record(
     model: Backbone,
     takes: Take | Iterable[Take],
     path: str | Path,
-    layers: Iterable[int] | None = None,
-    attention_layers: Iterable[int] = (),
-    edits: Sequence[Edit] = (),
+    layers: Iterable[int | str] | None = None,
+    attention_layers: Iterable[int | str] = (),
+    edits: Sequence[Intervention] = (),
     final: bool = False,
     on_finish: Callable[[int], None] = lambda count: None,
 ) -> Path:
@@ -81,17 +82,17 @@ def record(
     for take_id, count in Counter(take.id for take in takes).items():
         if count > 1 or not isinstance(take_id, str) or not take_id:
             raise UserError(f"Take ids must be distinct, non-empty strings; {take_id!r} is not.")
-    layers = checked_layers(model, list(range(len(model.blocks)) if layers is None else layers))
-    attention_layers = checked_layers(model, list(attention_layers))
+    blocks = checked_layers(model, list(range(len(model.blocks)) if layers is None else layers))
+    attending = checked_layers(model, list(attention_layers), PATTERN)
     with writing_states(
         Path(path),
         model=model.name,
         revision=model.revision,
         dtype=dtype_name(model.dtype),
-        layers=layers,
-        attention_layers=attention_layers,
+        layers=blocks,
+        attention_layers=attending,
     ) as writer:
-        for capture in teacher_force(model, takes, layers, attention_layers, edits, final):
+        for capture in teacher_force(model, takes, blocks, attending, edits, final):
             hidden = capture.hidden.cpu()
             if hidden.dtype == torch.bfloat16:
                 hidden = hidden.view(torch.uint16)
@@ -103,7 +104,7 @@ def record(
     return Path(path)
 
 
-def logits(model: Backbone, take: Take, edits: Sequence[Edit] = ()) -> Float[Tensor, "frame token"]:
+def logits(model: Backbone, take: Take, edits: Sequence[Intervention] = ()) -> Float[Tensor, "frame token"]:
     """The teacher-forced logits for each frame's first codebook."""
     (capture,) = teacher_force(model, [take], edits=edits, final=True)
     return model.logits(cast(Tensor, capture.final)).float()

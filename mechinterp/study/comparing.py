@@ -62,7 +62,7 @@ def panel(
         for name, x in analysed.items()
         if x.summary.keys() & {"rank", "probe", "jacobian", "flatness"}
     }
-    if other := [name for name, x in analysed.items() if x.summary["method"] != method]:
+    if other := [name for name, x in analysed.items() if x.summary.get("method") != method]:
         result.add("inside", Result.missing(f"{other[0]} was not analysed by the {method} method"))
     elif analysed:
         inside = panel_inside(analysed, method)

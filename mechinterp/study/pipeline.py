@@ -54,5 +54,9 @@ def run(study: str | Path | None = None, out: str | Path | None = None, **settin
     if set(opened.study.analyses) & set(STATE_ANALYSES):
         capturing.capture(opened)
     analysing.analyze(opened)
+    if "patching" in opened.study.analyses:
+        from mechinterp.study.patching import patch_counts
+
+        patch_counts(opened)
     report(opened)
     return opened

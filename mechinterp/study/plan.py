@@ -10,7 +10,7 @@ from mechinterp.backbones.protocol import Backbone, Prompt
 from mechinterp.compute.device import dtype_name
 from mechinterp.engine import batching
 from mechinterp.engine.attention import can_tap_attention
-from mechinterp.engine.hooks import checked_layers
+from mechinterp.engine.points import checked_layers
 from mechinterp.errors import UserError
 from mechinterp.stimuli import Item
 from mechinterp.study.settings import Study
@@ -53,6 +53,7 @@ def _layers(study: Study, model: Backbone) -> dict[str, list[int]]:
 
 
 def make_plan(study: Study, model: Backbone, items: list[Item]) -> dict[str, Any]:
+    checked_layers(model, study.patching.layers or [])
     planned, past_limit = {}, {}
     for item in items:
         prompt = model.prompt(item.text)
@@ -65,7 +66,8 @@ def make_plan(study: Study, model: Backbone, items: list[Item]) -> dict[str, Any
     if not planned:
         raise UserError(f"Every item is too long for {model.name}: {next(iter(past_limit.values()))}.")
     return {
-        "settings": study.model_dump(),
+        "settings": study.model_dump(mode="json"),
+        "frozen": {"thresholds": study.patching.thresholds.model_dump()},
         "model": {
             "architecture": model.architecture,
             "revision": model.revision,

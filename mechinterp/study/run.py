@@ -61,13 +61,17 @@ class Run:
         plan: dict[str, Any] = make_plan(study, model, items) | {"judges": {}, "deaf_to": deaf_to}
         if folder.study_path.exists():
             old = folder.read_study()
-            if folder.has_records(FRAMES):
+            if folder.has_records(FRAMES) or "design" in old["frozen"]:
                 if changed := differences(old, plan, bool(folder.states_files())):
                     more = f" (and {len(changed) - 3} more)" if len(changed) > 3 else ""
                     raise UserError(
                         f"Cannot resume {folder.path}: {'; '.join(changed[:3])}{more}. Choose another --out."
                     )
-                plan |= {"items": old["items"] | plan["items"], "judges": old["judges"]}
+                plan |= {
+                    "items": old["items"] | plan["items"],
+                    "judges": old["judges"],
+                    "frozen": old["frozen"],
+                }
         run = cls(path, plan)
         run.model = model
         for name in run.judge_names:

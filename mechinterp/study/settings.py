@@ -8,17 +8,19 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core.core_schema import ValidationInfo
 
+from mechinterp.analysis.thresholds import Thresholds
 from mechinterp.errors import UserError, invalid, require_method, unknown
 from mechinterp.sampling import Sampling
 from mechinterp.stimuli import CONTROL, FAMILIES, REPEATED, SETS
 from mechinterp.store.tables import read_text
+from mechinterp.study.patch_settings import Patching
 
 STATE_ANALYSES = ("rank", "probe", "flatness")
 DEFAULT_ANALYSES = ("behavior", "rank", "jacobian", "probe", "flatness")
 _CHOICES = {
     "sets": (*SETS, "custom"),
     "families": FAMILIES,
-    "analyses": (*DEFAULT_ANALYSES, "likelihood"),
+    "analyses": (*DEFAULT_ANALYSES, "likelihood", "patching"),
 }
 _FIXED_CONDITIONS = {"greedy": {"temperature": 0.0}, "repetition-aware": {"repetition_aware": 0.1}}
 _VALUED_CONDITIONS = {
@@ -80,6 +82,7 @@ class Study(BaseModel):
     q_cells: Literal["all", "headline"] = "all"
     q_windows: Literal["uniform", "words"] = "uniform"
     likelihood_model: str = "openai-community/gpt2"
+    patching: Patching = Patching()
     device: str | None = None
     dtype: str | None = None
     batch_size: int | None = Field(None, ge=1)
@@ -135,7 +138,9 @@ class Study(BaseModel):
         try:
             study = cls(**settings)
         except ValidationError as error:
-            raise invalid(error, cls.model_fields) from None
+            raise invalid(
+                error, [*cls.model_fields, *Patching.model_fields, *Thresholds.model_fields]
+            ) from None
 
         def located(source: str) -> str:
             path = folder / Path(source).expanduser()

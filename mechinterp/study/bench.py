@@ -1,0 +1,168 @@
+"""Where edited takes are made and judged. Identical outputs are judged once, and never again."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+
+from mechinterp.engine import batching
+from mechinterp.engine.decode import Request, generate_batches
+from mechinterp.engine.hooks import Detour, Edit, Intervention
+from mechinterp.engine.render import render
+from mechinterp.engine.teacher import teacher_force
+from mechinterp.errors import UserError
+from mechinterp.judge.hearing import hear
+from mechinterp.judge.scoring import score_takes
+from mechinterp.sampling import Sampling
+from mechinterp.stimuli import Item, items_of
+from mechinterp.store.audio import read_clip, write_clip
+from mechinterp.store.run_folder import digest
+from mechinterp.study.plan import frame_budget
+from mechinterp.study.run import Run
+from mechinterp.take import Take
+
+_ROWS_AT_ONCE = 128
+
+
+@dataclass
+class Condition:
+    """One way of generating a receiver, with the columns that describe it."""
+
+    columns: dict[str, Any]
+    edits: Sequence[Intervention] = field(default_factory=list)
+
+
+class Bench:
+    def __init__(self, run: Run) -> None:
+        self.run, self.model, self.study = run, run.model, run.study
+        self._sampling = Sampling(**run.plan["sampling"])
+        self._items = [*items_of("core"), *(item for item in run.items.values() if item.set == "custom")]
+        self._free = {
+            (take.text, take.seed): take
+            for take_id, take in run.generated_takes().items()
+            if "@" not in take_id
+        }
+        self.heard_kind = "patching/heard"
+        if run.speaks:
+            self._judge = run.judge(run.judge_names[0])
+            self.heard_kind = f"patching/{run.plan['judges'][run.judge_names[0]]['records']}"
+        self._heard = run.folder.records(self.heard_kind)
+
+    def items(self, family: str, template: str | None = None) -> list[Item]:
+        """Core items, whether or not the study chose them, and the study's own."""
+        return [item for item in self._items if item.family == family and template in (None, item.template)]
+
+    def item(self, family: str, template: str, k: int) -> Item:
+        if found := [item for item in self.items(family, template) if item.k == k]:
+            return found[0]
+        raise UserError(
+            f"Patching needs a {family} item of template {template!r} with k = {k}, and there is none."
+        )
+
+    def _request(self, item: Item, seed: int) -> Request:
+        prompt = batching.checked_prompt(self.model, item.text)
+        return Request(
+            f"{item.id}_s{seed}", item.text, seed, frame_budget(self.study, self.model, item, prompt)
+        )
+
+    def free_runs(self, wanted: Iterable[tuple[Item, int]]) -> list[Take]:
+        """Unedited takes: the run's own where it has them."""
+        wanted = list(wanted)
+        missing = {
+            (item.text, seed): (item, seed) for item, seed in wanted if (item.text, seed) not in self._free
+        }
+        requests = [self._request(*pair) for pair in missing.values()]
+        for batch in generate_batches(self.model, requests, self._sampling, batch_size=self.study.batch_size):
+            self._free |= {(take.text, take.seed): take for take in batch.values()}
+        return [self._free[item.text, seed] for item, seed in wanted]
+
+    def states(
+        self, item: Item, seed: int, layers: Sequence[int], frames: int | None = None
+    ) -> Float[np.ndarray, "layer frame width"]:
+        """A free run's block outputs, for its first `frames` frames or all of them."""
+        (take,) = self.free_runs([(item, seed)])
+        (capture,) = teacher_force(self.model, [replace(take, frames=take.frames[:frames])], layers)
+        return capture.hidden.float().cpu().numpy()
+
+    def outcomes(
+        self, item: Item, seed: int, conditions: Sequence[Condition], forced: int = 0
+    ) -> list[dict[str, Any]]:
+        """Generate a receiver under every condition, with one prompt cache and one noise.
+
+        The first `forced` frames are those of its free run, as in the resume protocol.
+        """
+        request = self._request(item, seed)
+        if forced:
+            request = replace(request, forced=self.free_runs([(item, seed)])[0].frames[:forced])
+        takes: dict[int, Take] = {}
+        alone = [i for i, c in enumerate(conditions) if any(isinstance(edit, Detour) for edit in c.edits)]
+        together = [i for i in range(len(conditions)) if i not in alone]
+        for group in (together, *([i] for i in alone)):
+            edits = [
+                replace(e, take=row) if isinstance(e, Edit) else e
+                for row, i in enumerate(group)
+                for e in conditions[i].edits
+            ]
+            # Lower precisions round differently in each batch shape, so there no row may leave.
+            keep_shape = self.model.dtype != torch.float32
+            for batch in generate_batches(
+                self.model,
+                [request] * len(group),
+                self._sampling,
+                edits,
+                _ROWS_AT_ONCE,
+                keep_shape=keep_shape,
+            ):
+                takes |= {group[row]: take for row, take in batch.items()}
+        scored = self.scored(
+            [(item, takes[i]) for i in range(len(conditions))], [c.edits for c in conditions]
+        )
+        defaults = {
+            "layer": -1,
+            "dose": 1.0,
+            "donor_k": np.nan,
+            "donor_text": "",
+            "donor_short": False,
+            "largest_write": np.nan,
+        }
+        return [
+            defaults | row | c.columns for row, c in zip(scored.to_dict("records"), conditions, strict=True)
+        ]
+
+    def hear(self, item: Item, take: Take, edits: Sequence[Intervention], key: str) -> dict[str, Any]:
+        output = render(self.model, take, edits)
+        if isinstance(output, str):
+            return {"transcript": output.strip(), "words": None}
+        write_clip(
+            path := self.run.folder.file("patching", "audio", f"{key}.flac"), output, self.model.sample_rate
+        )
+        return hear(self._judge, *read_clip(path), item, self.study.method)
+
+    def scored(
+        self, takes: Sequence[tuple[Item, Take]], edits: Sequence[Sequence[Intervention]] | None = None
+    ) -> pd.DataFrame:
+        new, rows = {}, []
+        for i, (item, take) in enumerate(takes):
+            active, identity = edits[i] if edits else (), take.frames.tobytes()
+            if self.model.vocodes_hidden:  # the same frames can then sound different
+                identity = np.asarray(render(self.model, take, active)).tobytes()
+            key = digest([item.text, identity.hex()])
+            if key not in self._heard:
+                self._heard[key] = new[key] = self.hear(item, take, active, key)
+            hearing = dict(self._heard[key])
+            words = hearing.pop("words")
+            about = {"model": "", "architecture": "", "take_id": key, "item_id": item.id, "seed": take.seed}
+            heard = None if words is None else [word for word, *_ in words]
+            rows.append(about | hearing | {"heard": heard, "hit_cap": take.hit_cap})
+        if new:
+            self.run.folder.add_records(self.heard_kind, new)
+        table = score_takes(rows, {item.id: item for item, _ in takes}).rename(columns={"take_id": "output"})
+        if self.study.method == "paper":
+            table = table.assign(count=table.count_a, exact=table.exact_a)
+        kept = "item_id family template k seed text output transcript count exact degenerate hit_cap"
+        lengths, cut_short = zip(*((len(take.frames), take.edit_cut_short) for _, take in takes), strict=True)
+        return table[kept.split()].assign(length=lengths, cut_short=cut_short)

@@ -1,0 +1,44 @@
+"""The [patching] table of a study file."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from mechinterp.analysis.thresholds import Thresholds
+
+
+class Patching(BaseModel):
+    """docs/patching.md describes each setting."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    layers: list[int] | None = Field(default=None, min_length=1)
+    frames: tuple[int, int] | None = None
+    protocol: Literal["decode", "resume"] = "decode"
+    rank: int = Field(default=1, ge=1, le=32)
+    templates: list[str] = Field(default=["t1", "t3", "t5"], min_length=2)
+    counts: list[int] = Field(default=[16, 24, 32], min_length=1)
+    seeds: list[int] = Field(default=[0, 1], min_length=1)
+    doses: list[float] = Field(default=[1, 2, 4, 8, 16], min_length=1)
+    thresholds: Thresholds = Thresholds()
+
+    @field_validator("layers", "templates", "counts", "seeds", "doses")
+    @classmethod
+    def _distinct(cls, values: list | None) -> list | None:
+        if values and len(set(values)) < len(values):
+            raise ValueError(f"A value is listed twice in the patching setting {values}.")
+        return values
+
+    @field_validator("doses")
+    @classmethod
+    def _with_the_plain_dose(cls, doses: list[float]) -> list[float]:
+        if min(doses) <= 0 or 1 not in doses:
+            raise ValueError(f"Patching doses must be positive and include 1, not {doses}.")
+        return doses
+
+    @field_validator("frames")
+    @classmethod
+    def _a_window(cls, frames: tuple[int, int] | None) -> tuple[int, int] | None:
+        if frames and not 0 <= frames[0] < frames[1]:
+            raise ValueError(f"Patching frames are [first, one past the last], not {list(frames)}.")
+        return frames
