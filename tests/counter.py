@@ -18,7 +18,8 @@ class Counter(Backbone):
     the text that comes out follows the frames.
 
     `source` says where the count is read: "used" (the coordinate), "unused" (the prompt, so the
-    coordinate is only a copy), "deaf" (as unused, and the carrier too), or "noisy" (as unused, and
+    coordinate is only a copy), "upward" (the larger of the two),
+    "deaf" (as unused, and the carrier too), or "noisy" (as unused, and
     any change of the coordinate scrambles it).
     """
 
@@ -49,6 +50,8 @@ class Counter(Backbone):
         states = 8 * hidden.float() / hidden[:, UNIT, None].float()  # undo the final norm
         asked, carrier = torch.tensor([prompt.state for prompt in prompts]).T
         count = 2 ** states[:, COUNT] if self.source == "used" else asked.float()
+        if self.source == "upward":
+            count = torch.maximum(count, 2 ** states[:, COUNT])
         if self.source == "noisy":
             count = count * (1 + 0.9 * torch.sin(40 * (states[:, COUNT] - count.log2()) * (1 + carrier)))
         if self.source != "deaf":

@@ -131,7 +131,10 @@ def pointer_takes(rng, planted):
 def test_a_planted_pointer_is_ranked_first_and_its_stall_is_located():
     result = pointing(*pointer_takes(np.random.default_rng(0), planted=1.0))
     assert [result.summary[key] for key in ("layer", "head", "lead", "hit_rate")] == [1, 2, 0, 1]
-    assert (result.summary["miscounted_with_a_slip"], result.summary["exact_with_a_slip"]) == (24, 0)
+    assert result.summary["slips_per_100_miscounted"] == pytest.approx(
+        np.mean(100 / np.array([7, 9, 13, 17]))
+    )
+    assert result.summary["slips_per_100_exact"] == 0
     slips = result.tables["pointing_slips"]
     assert slips[["copy", "frame", "kind", "to_unit"]].drop_duplicates().to_numpy().tolist() == [
         [4, 15, "stall", 3]

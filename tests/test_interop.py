@@ -140,3 +140,12 @@ def test_full_and_subspace_patches_write_what_they_say(llama, donor_and_directio
 def test_bad_edits_are_named(llama, make, message):
     with pytest.raises(mi.UserError, match=message):
         mi.logits(llama, TAKE, [make()])
+
+
+def test_a_teacher_forced_donor_lines_up_with_the_decode_loop(llama):
+    (take,) = mi.generate(llama, "abc", max_frames=14)
+    own = mi.activations(llama, take, ["blocks.1.hook_out"])["blocks.1.hook_out"]
+    aligned, shifted = (
+        mi.generate(llama, "abc", max_frames=14, edits=[mi.patch(1, WINDOW, x)])[0] for x in (own, own[1:])
+    )
+    assert aligned.frames.tolist() == take.frames.tolist() != shifted.frames.tolist()

@@ -48,7 +48,7 @@ def test_a_decodable_but_unused_copy_is_a_null(tmp_path, dtype):
     summary = json.loads((tmp_path / "results" / "summary.json").read_text())["patching"]
     assert summary["verdict"] == "readable null"
     assert summary["positive_control_live"] is summary["self_patch_exact"] is True
-    assert 0 < summary["bound"] < 0.2
+    assert 0 < summary["bound"] < 0.5
 
 
 def test_without_a_live_control_there_is_no_null_though_the_paper_gives_one(tmp_path):
@@ -65,6 +65,27 @@ def test_without_a_live_control_there_is_no_null_though_the_paper_gives_one(tmp_
 
 def test_a_patch_that_scrambles_the_count_is_too_disruptive(tmp_path):
     assert patching.patch_counts(prepared("noisy", tmp_path)).summary["verdict"] == "too disruptive"
+
+
+def test_a_coordinate_that_only_raises_the_count_is_not_a_null(tmp_path):
+    summary = patching.patch_counts(prepared("upward", tmp_path)).summary
+    assert (summary["verdict"], summary["bound"] > 0.9) == ("moves the count one way", True)
+
+
+def test_patches_that_were_never_written_are_not_evidence(tmp_path):
+    run = prepared("used", tmp_path)
+    late = mi.intervene(run, {"late": mi.steer(1, range(50, 60), np.ones(32))}, ["wr_far_t3_k08"], 0).tables[
+        "conditions"
+    ]
+    assert (late.runs[0], late.unpatched[0]) == (0, 1)
+    assert late[["shift", "p_value"]].isna().all(axis=None)
+
+
+def test_every_batch_has_its_own_baseline(tmp_path, monkeypatch):
+    monkeypatch.setattr(bench, "_ROWS_AT_ONCE", 2)
+    conditions = {str(i): mi.steer(1, range(6), np.zeros(32)) for i in range(5)}
+    runs = mi.intervene(prepared("used", tmp_path), conditions, ["wr_far_t3_k08"], 0).tables["runs"]
+    assert (runs.batch.nunique(), runs.changed.tolist()) == (3, [False] * 5)
 
 
 def test_the_resume_protocol_keeps_the_opening_frames(tmp_path):
@@ -96,6 +117,7 @@ def test_it_resumes_and_changed_thresholds_make_it_exploratory(tmp_path, monkeyp
     assert (len(calls), strict["verdict"]) == (19, "underpowered")
     assert strict["exploratory_because"] == ["bound was 0.5 and is now 0.01"]
     assert strict["runs_needed"] > 18
+    assert "patching" not in prepared("unused", tmp_path / "run", SMALL | {"layers": [0]}).summary
 
 
 def test_short_donors_are_flagged_and_bad_settings_named(tmp_path):
@@ -150,7 +172,9 @@ def test_sweeps_and_other_edits_use_the_same_bench(tmp_path):
         assert (cells.low["0 to 6"] > 0.4).all()
         assert (cells["shift"]["0 to 1"].abs() < 0.05).all()
     doubling = mi.steer(1, range(6), np.eye(counter.WIDTH)[counter.COUNT])
-    table = mi.intervene(run, {"double": doubling, "nothing": lambda item, seed: []}).tables["conditions"]
+    table = mi.intervene(
+        run, {"double": doubling, "nothing": lambda item, seed: mi.steer(1, range(6), np.zeros(32))}
+    ).tables["conditions"]
     assert table["shift"].tolist() == pytest.approx([np.log(2), 0], abs=0.05)
     assert table.changed.tolist() == [1, 0]
 

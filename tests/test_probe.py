@@ -153,3 +153,26 @@ def test_retention_falls_when_the_count_fades():
     summary = count_probes(takes, store, no_copies).summary["repeated"]
     assert summary["retention"] < 0.1
     assert summary["late_minus_early"] < -0.9
+
+
+def test_time_and_k_together_are_not_a_running_count():
+    rng = np.random.default_rng(0)
+    for _ in range(5):
+        items, code, store, copies = [i for i in LADDER if i.k >= 8], null_states("position", rng, 24), {}, []
+        for item in items:
+            ends = 20 + np.cumsum(12 * item.k**-0.2 * rng.uniform(0.9, 1.1, item.k)).astype(int)
+            store[f"{item.id}_s0"] = Stored(
+                np.pad(code(300), ((0, 0), (0, 1)), constant_values=np.log2(item.k))[None]
+            )
+            copies += [(f"{item.id}_s0", copy, end) for copy, end in enumerate(ends, 1)]
+        spoken = pd.DataFrame(copies, columns=["take_id", "copy", "last_frame"])
+        assert running_count(table([take(i) for i in items]).assign(frames=300), store, spoken).p_value > 0.05
+
+
+def test_a_target_that_is_constant_in_each_group_is_shuffled_between_groups():
+    rng, groups = np.random.default_rng(0), np.arange(60) // 5
+    y = rng.standard_normal(12)[groups]
+    assert (
+        mi.probe(y[:, None, None] + 0.1 * rng.standard_normal((60, 2, 8)), y, groups, permutations=99).p_value
+        == 0.01
+    )

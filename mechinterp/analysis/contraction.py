@@ -21,6 +21,7 @@ LAGS = ("half", "one", "two", "heard")  # in repetitions; "heard" divides by the
 CUTS = (0.0, 0.25, 0.5, 0.75)
 HEADLINE = ("one", 0.0)
 MIN_K, _MIN_LAG, _DRAWS = 16, 3, 4000
+_MIN_PAIRS = 6  # with fewer, a signed-rank test cannot reach 0.05
 PAIR = ["template", "k", "seed"]
 
 
@@ -103,10 +104,14 @@ def _cell(pairs: pd.DataFrame, method: str) -> dict[str, Any]:
         repeated, control = (_geometric_mean(pairs, arm)[0] for arm in ("repeated", "control"))
         paired, p_value = _geometric_mean(pairs.assign(ratio=pairs.repeated / pairs.control), "ratio")
         lower = paired.high < 1
+    if method == "paper" and len(pairs) < _MIN_PAIRS:
+        repeated = Estimate(repeated.value, reason=f"needs {_MIN_PAIRS} pairs, and there are {len(pairs)}")
     if repeated.reason:
         verdict = "not estimated"
     elif repeated.low >= 1 or not (lower and p_value < 0.05):
         verdict = "contraction rejected"
+        if repeated.high < 1:
+            repeated = repeated._replace(reason="q is below 1, but no lower than for the controls")
     else:
         verdict = "contraction supported" if repeated.high < 1 else "inconclusive"
     name = "difference" if method == "paper" else "ratio"

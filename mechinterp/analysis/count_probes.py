@@ -52,7 +52,7 @@ def _probe_k(items: pd.DataFrame, means: np.ndarray, window: str, method: str) -
     return probe(features, np.log2(items.k.astype(float)), items.template, items.frames.astype(float), method)
 
 
-def recovery_verdict(result: ProbeResult, method: str, baseline: str = "length") -> str:
+def recovery_verdict(result: ProbeResult, method: str, baseline: str = "length alone") -> str:
     if result.reason:
         return "not estimated"
     ratio = result.mae / result.constant_mae
@@ -61,13 +61,15 @@ def recovery_verdict(result: ProbeResult, method: str, baseline: str = "length")
     if ratio > 1:
         return "does not recover the count"
     if result.length_mae < result.mae:
-        return f"void: {baseline} alone does better"
+        return f"void: {baseline} does better"
     if method != "paper" and not result.p_value < _ALPHA:
-        return f"not shown to beat {baseline} alone"
+        return f"not shown to beat {baseline}"
     return "recovers the count"
 
 
-def _row(result: ProbeResult, layers: list[int], method: str, baseline: str = "length") -> dict[str, Any]:
+def _row(
+    result: ProbeResult, layers: list[int], method: str, baseline: str = "length alone"
+) -> dict[str, Any]:
     return {
         "layer": None if result.layer is None else layers[result.layer],
         "r2": result.r2,
@@ -81,8 +83,11 @@ def _row(result: ProbeResult, layers: list[int], method: str, baseline: str = "l
 
 
 def running_count(takes: pd.DataFrame, store: Store, copies: pd.DataFrame) -> ProbeResult:
-    """Read the number of copies spoken so far from the state at the end of a copy."""
-    rows = copies.merge(takes[["take_id", "template", "frames"]])
+    """Read the number of copies spoken so far from the state at the end of a copy.
+
+    The baseline knows k as well as the time, since the states do, and pace can depend on k.
+    """
+    rows = copies.merge(takes[["take_id", "template", "k", "frames"]])
     rows = rows[rows.last_frame < rows.frames]
     if rows.empty:
         return ProbeResult(reason="needs the judge's word times")
@@ -97,7 +102,13 @@ def running_count(takes: pd.DataFrame, store: Store, copies: pd.DataFrame) -> Pr
     if not finite.any():
         return ProbeResult(reason="the states are not finite")
     rows = rows[finite]
-    return probe(_unit(features[finite]), rows["copy"], rows.template, rows.last_frame + 1, permutations=199)
+    return probe(
+        _unit(features[finite]),
+        rows["copy"],
+        rows.template,
+        np.column_stack([rows.last_frame + 1, rows.k]),
+        permutations=199,
+    )
 
 
 def count_probes(takes: pd.DataFrame, store: Store, copies: pd.DataFrame, method: str = "default") -> Result:
@@ -119,7 +130,7 @@ def count_probes(takes: pd.DataFrame, store: Store, copies: pd.DataFrame, method
             result = _probe_k(*_item_means(long, store, method), "late", method)
             table.append({"arm": arm, "probe": "past horizon", **_row(result, layers, method)})
         running = running_count(word_arms(rows, _RUNNING_MIN_K), store, copies)
-        table.append({"arm": arm, "probe": "running", **_row(running, layers, "default", "time")})
+        table.append({"arm": arm, "probe": "running", **_row(running, layers, "default", "time with k")})
         sweep += [(arm, "running", *cell) for cell in zip(layers, running.r2_by_layer, strict=False)]
         early, late = results["early"].r2, results["late"].r2
         summary[arm] = {

@@ -16,6 +16,7 @@ def _row(run: Result, method: str) -> dict[str, float]:
     kept = "retention" if method == "paper" else "late_minus_early"
     values = {
         "capacity_gap": rank.get("gap"),
+        "window_frames": rank.get("window_frames"),
         "repeated_retention": probes.get("repeated", {}).get(kept),
         "control_retention": probes.get("control", {}).get(kept),
         "repeated_q": q.get("repeated"),
@@ -48,6 +49,10 @@ def panel_inside(runs: Mapping[str, Result], method: str) -> Result:
             "q": _across(np.log(table.repeated_q / table.control_q), method, "q is higher on repeated text"),
         },
     )
+    if method != "paper" and table.window_frames.nunique() > 1:
+        result.summary["capacity"]["reason"] = (
+            "the rank windows differ in length, so trust the signs over the mean"
+        )
     if takes := [
         run.tables["flatness_takes"].assign(model=m)
         for m, run in runs.items()

@@ -103,15 +103,21 @@ def pointing(takes: pd.DataFrame, store: Store, items: Mapping[str, Item], copie
     table = pd.DataFrame(
         events, columns=["take_id", "k", "count", "frame", "copy", "kind", "from_unit", "to_unit"]
     )
-    slipped = repeated.take_id.isin(table.take_id)
-    for name, chosen in ("miscounted", ~repeated.exact), ("exact", repeated.exact):
-        summary |= {
-            f"{name}_takes": int(chosen.sum()),
-            f"{name}_with_a_slip": int(slipped[chosen].sum()),
-        }
-    verdict = (
-        f"head {head} of layer {layer} points at the right copy {summary['hit_rate']:.0%} of the time, "
-        f"and slips in {summary['miscounted_with_a_slip']} of {summary['miscounted_takes']} miscounted "
-        f"takes against {summary['exact_with_a_slip']} of {summary['exact_takes']} exact ones"
+    # Long takes miscount more and have more chances to slip, so compare rates at equal k.
+    rate = repeated.take_id.map(table.take_id.value_counts()).fillna(0) / repeated["count"].clip(lower=1)
+    by_k = (
+        (100 * rate)
+        .groupby([repeated.k, repeated.exact])
+        .mean()
+        .unstack()
+        .reindex(columns=[False, True])
+        .dropna()
     )
+    summary |= {"slips_per_100_miscounted": by_k[False].mean(), "slips_per_100_exact": by_k[True].mean()}
+    verdict = f"head {head} of layer {layer} points at the right copy {summary['hit_rate']:.0%} of the time"
+    if len(by_k):
+        verdict += (
+            f"; at equal k it slips {by_k[False].mean():.1f} times in 100 copies of miscounted takes, "
+            f"and {by_k[True].mean():.1f} in exact ones"
+        )
     return Result({"pointing_heads": heads, "pointing_slips": table}, summary | {"verdict": verdict})

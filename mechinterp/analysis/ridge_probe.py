@@ -68,13 +68,14 @@ def _grams(features: Float[np.ndarray, "item layer width"]) -> Float[np.ndarray,
     return np.stack(grams)
 
 
-def _length_grams(lengths: np.ndarray) -> Float[np.ndarray, "layer item item"]:
+def _length_grams(lengths: Float[np.ndarray, "item kind"]) -> Float[np.ndarray, "layer item item"]:
     """Smooth functions of length at many scales: whatever a position code could offer a probe."""
     grams = []
     for scale in (np.log(lengths), lengths):
-        x = (scale - scale.mean()) / (scale.std() or 1)
-        closeness = np.exp(-0.5 * ((x[:, None] - x) / _BANDWIDTHS[:, None, None]) ** 2)
-        grams += [np.outer(x, x), *(np.outer(x, x) + closeness)]
+        x = (scale - scale.mean(0)) / np.where(scale.std(0) > 0, scale.std(0), 1)
+        linear = np.prod([1 + np.outer(column, column) for column in x.T], axis=0)  # with interactions
+        distances = ((x[:, None] - x) ** 2).sum(-1)
+        grams += [linear, *(linear + np.exp(-0.5 * distances / _BANDWIDTHS[:, None, None] ** 2))]
     return np.stack(grams)
 
 
@@ -116,10 +117,16 @@ def _best_on_test(
 
 
 def _permuted(target: np.ndarray, folds: ridge.Folds, draws: int) -> Float[np.ndarray, "item draw"]:
-    """The target, then shuffles of it within each group (or overall, if groups are single items)."""
+    """The target, then shuffles of it within each group, or between groups if none varies inside."""
     rng, targets = np.random.default_rng(0), np.repeat(target[:, None], draws + 1, axis=1)
-    for rows in folds if len(folds) < len(target) else [np.arange(len(target))]:
-        targets[rows, 1:] = rng.permuted(targets[rows, 1:], axis=0)
+    if any(np.ptp(target[rows]) for rows in folds):
+        for rows in folds:
+            targets[rows, 1:] = rng.permuted(targets[rows, 1:], axis=0)
+        return targets
+    for rows, values in zip(
+        folds, rng.permuted(targets[[rows[0] for rows in folds], 1:], axis=0), strict=True
+    ):
+        targets[rows, 1:] = values
     return targets
 
 
@@ -150,13 +157,17 @@ def probe(
 
     By default, layer and alpha are chosen inside the training folds, and the p-value repeats that
     whole procedure on targets shuffled within groups. Given `lengths`, the p-value is small only
-    if the probe also beats the best smooth function of length. `method="paper"` uses alpha = 1,
+    if the probe also beats the best smooth function of length (or of several, [item, kind]).
+    `method="paper"` uses alpha = 1,
     chooses the layer on the test folds, and has no p-value.
     """
     require_method(method)
     x = as_array(features, "features", "item layer width")
     y = as_array(target, "target", "item").astype(float)
-    sizes = None if lengths is None else as_array(lengths, "lengths", "item").astype(float)
+    sizes = None
+    if lengths is not None:
+        given = as_array(lengths, "lengths", "item" if np.ndim(lengths) < 2 else "item kind")
+        sizes = given.astype(float).reshape(len(given), -1)
     if len(y) != len(x) or (sizes is not None and (len(sizes) != len(x) or sizes.min() <= 0)):
         raise UserError(f"Each of the {len(x)} items needs one target, and one positive length if any.")
     if len(y) > MAX_ITEMS:
@@ -169,7 +180,7 @@ def probe(
     if method == "paper":
         residuals, layer, by_layer = _best_on_test(_grams(x), folds, y, alpha=1.0)
         if sizes is not None:  # a vanishing alpha is ordinary least squares
-            rival = _best_on_test(_grams(np.log(sizes)[:, None, None]), folds, y, 1e-7)[0][:, 0]
+            rival = _best_on_test(_grams(np.log(sizes)[:, None]), folds, y, 1e-7)[0][:, 0]
     else:
         residuals, layer, by_layer = _nested(_grams(x), folds, _permuted(y, folds, permutations))
         errors = (residuals**2).sum(0)

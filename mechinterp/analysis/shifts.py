@@ -51,7 +51,8 @@ def follows_donors(rows: pd.DataFrame, method: str) -> bool:
 def condition_table(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     """Each condition's mean shift and change in exact rate, clustered by receiver, with Holm's p."""
     table: list[dict[str, Any]] = []
-    for key, part in rows.groupby(by, sort=False):
+    for key, planned in rows.groupby(by, sort=False):
+        part = planned[~planned.unpatched]
         shift = part.signed.where(part.donor_k.notna() & (part.donor_k != part.k), part.delta)
         exact = clustered_mean(100.0 * part.exact - 100.0 * part.baseline_exact, part.item_id)
         table.append(
@@ -63,7 +64,7 @@ def condition_table(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
                 "mean_absolute_shift": part.delta.abs().mean(),
             }
             | {"exact_change": exact.value, "exact_low": exact.low, "exact_high": exact.high}
-            | {"cut_short": int(part.cut_short.sum()), "donor_short": int(part.donor_short.sum())}
+            | {flag: int(planned[flag].sum()) for flag in ("cut_short", "donor_short", "unpatched")}
         )
     result = pd.DataFrame(table)
-    return result.assign(p_value=holm(result.p_value))
+    return result.assign(p_value=np.where(result.p_value.isna(), np.nan, holm(result.p_value)))

@@ -47,6 +47,19 @@ def cache_bytes(model: Backbone) -> int:
     return 3 * len(model.blocks) * width * model.dtype.itemsize
 
 
+def decoding_bytes(model: Backbone, prompt: int, frames: int) -> int:
+    """One row's cache, its prompt's working memory, and a few copies of its logits."""
+    return (
+        cache_bytes(model) * (prompt + frames)
+        + activation_bytes(model) * prompt
+        + 16 * model.codebook_sizes[0]
+    )
+
+
+def rows_that_fit(model: Backbone, row_bytes: int) -> int:
+    return int(_MEMORY_SHARE * free_bytes(model.device) // row_bytes)
+
+
 def batches(
     model: Backbone, order: Sequence[int], row_bytes: Sequence[int], max_rows: int
 ) -> Iterator[list[int]]:

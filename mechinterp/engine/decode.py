@@ -142,11 +142,7 @@ def generate_batches(
     hooks = Hooks(model, edits)
     texts = dict.fromkeys(request.text for request in requests)
     lengths = {text: len(batching.checked_prompt(model, text)) for text in texts}
-    cache, working = batching.cache_bytes(model), batching.activation_bytes(model)
-    row_bytes = [
-        cache * (lengths[r.text] + r.max_frames) + working * lengths[r.text] + 16 * model.codebook_sizes[0]
-        for r in requests
-    ]
+    row_bytes = [batching.decoding_bytes(model, lengths[r.text], r.max_frames) for r in requests]
     order = sorted(range(len(requests)), key=lambda i: (-lengths[requests[i].text], requests[i].text))
     for batch in batching.batches(model, order, row_bytes, batch_size or _MAX_ROWS[model.device.type]):
         pack = max(requests[i].max_frames for i in batch) >= _STEPS_WORTH_PACKING

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mechinterp.arrays import as_array
-from mechinterp.engine.hooks import Edit, Sites
+from mechinterp.engine.hooks import Edit, Sites, checked_window
 from mechinterp.engine.points import HEADS
 from mechinterp.errors import UserError
 
@@ -51,7 +51,7 @@ def patch(
     `donor` is [frame, width], counted from frame 0.
     """
     source = torch.tensor(as_array(donor, "donor", "frame width"))
-    if len(source) < frames.stop:
+    if len(source) < checked_window(frames).stop:
         raise UserError(f"The donor has {len(source)} frames, and the window ends at {frames.stop}.")
     basis = None if directions is None else orthonormal(directions)
 

@@ -59,6 +59,12 @@ class StopPassError(Exception):
     """Ends a forward pass after the last block that anything wants."""
 
 
+def checked_window(frames: Any) -> range:
+    if not isinstance(frames, range) or not frames or frames.start < 0 or frames.step != 1:
+        raise UserError(f"An edit needs a run of frames from 0 up, like range(32), not {frames}.")
+    return frames
+
+
 class Hooks:
     """The edits and taps of one engine call. A tap sees its point after any edit."""
 
@@ -67,9 +73,7 @@ class Hooks:
     ) -> None:
         self._model, self._taps = model, taps or {}
         for edit in edits:
-            frames = edit.frames
-            if not isinstance(frames, range) or not frames or frames.start < 0 or frames.step != 1:
-                raise UserError(f"An edit needs a run of frames from 0 up, like range(32), not {frames}.")
+            checked_window(edit.frames)
         self._edits = [(point_of(model, e.layer), e) for e in edits if isinstance(e, Edit)]
         self._detour = next((edit for edit in edits if isinstance(edit, Detour)), None)
         if self._detour and (len(edits) > 1 or taps):

@@ -42,7 +42,7 @@ def point_of(model: Backbone, where: int | str, default: str = OUTPUT) -> Point:
     """From a block number (negative counts from the last) or a name like "blocks.2.attn.hook_z"."""
     place, depth = default, len(model.blocks)
     if isinstance(where, str):
-        if not (match := re.fullmatch(r"blocks\.([0-9]+)\.(.+)", where)):
+        if not (match := re.fullmatch(r"blocks\.(-?[0-9]+)\.(.+)", where)):
             raise UserError(f"A layer is a block number or a name like blocks.0.{default}, not {where!r}.")
         where, place = int(match[1]), _ALIASES.get(match[2], match[2])
         if place not in (*_PLACES, default):

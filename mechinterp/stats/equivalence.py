@@ -41,7 +41,8 @@ def equivalence_bound(
     if method == "paper":
         return bound
     # Runs that never moved have no spread, yet a rare full transfer could have missed all of them.
-    unseen = (1 - ((1 - _LEVEL) / 2) ** (1 / len(x))) * np.mean(x == 0)
+    independent = len(x) if groups is None else len(pd.unique(np.asarray(groups)))
+    unseen = (1 - ((1 - _LEVEL) / 2) ** (1 / independent)) * np.mean(x == 0)
     return float(np.maximum(bound, unseen))
 
 

@@ -26,9 +26,17 @@ from mechinterp.study.run import Run
 from mechinterp.take import Take
 
 _ROWS_AT_ONCE = 128
+_DEFAULT_COLUMNS = {
+    "layer": -1,
+    "dose": 1.0,
+    "donor_k": np.nan,
+    "donor_text": "",
+    "donor_short": False,
+    "largest_write": np.nan,
+}
 
 
-@dataclass
+@dataclass(eq=False)
 class Condition:
     """One way of generating a receiver, with the columns that describe it."""
 
@@ -93,45 +101,44 @@ class Bench:
     ) -> list[dict[str, Any]]:
         """Generate a receiver under every condition, with one prompt cache and one noise.
 
-        The first `forced` frames are those of its free run, as in the resume protocol.
+        The first condition is the baseline. Precisions below float32 round differently in each
+        batch shape, so every `batch` has a baseline of its own, and no row leaves it. The first
+        `forced` frames are those of the free run, as in the resume protocol.
         """
         request = self._request(item, seed)
         if forced:
             request = replace(request, forced=self.free_runs([(item, seed)])[0].frames[:forced])
-        takes: dict[int, Take] = {}
-        alone = [i for i, c in enumerate(conditions) if any(isinstance(edit, Detour) for edit in c.edits)]
-        together = [i for i in range(len(conditions)) if i not in alone]
-        for group in (together, *([i] for i in alone)):
-            edits = [
-                replace(e, take=row) if isinstance(e, Edit) else e
-                for row, i in enumerate(group)
-                for e in conditions[i].edits
-            ]
-            # Lower precisions round differently in each batch shape, so there no row may leave.
-            keep_shape = self.model.dtype != torch.float32
-            for batch in generate_batches(
-                self.model,
-                [request] * len(group),
-                self._sampling,
-                edits,
-                _ROWS_AT_ONCE,
-                keep_shape=keep_shape,
-            ):
-                takes |= {group[row]: take for row, take in batch.items()}
-        scored = self.scored(
-            [(item, takes[i]) for i in range(len(conditions))], [c.edits for c in conditions]
-        )
-        defaults = {
-            "layer": -1,
-            "dose": 1.0,
-            "donor_k": np.nan,
-            "donor_text": "",
-            "donor_short": False,
-            "largest_write": np.nan,
-        }
-        return [
-            defaults | row | c.columns for row, c in zip(scored.to_dict("records"), conditions, strict=True)
+        size = batching.decoding_bytes(self.model, len(self.model.prompt(item.text)), request.max_frames)
+        step = max(1, min(_ROWS_AT_ONCE, batching.rows_that_fit(self.model, size) - 2))
+        baseline, *others = conditions
+        traced = [c for c in others if any(isinstance(edit, Detour) for edit in c.edits)]
+        plain = [c for c in others if c not in traced]
+        # Each batch is a list of engine calls. An nnsight edit takes a whole call to itself.
+        batches = [[[baseline, *plain[at : at + step]]] for at in range(0, len(plain), step)]
+        batches += [[[condition] for condition in (baseline, *traced)]] if traced else []
+        rows = []
+        for number, calls in enumerate(batches):
+            takes = [(item, take) for call in calls for take in self._generate(request, call)]
+            batch = [condition for call in calls for condition in call]
+            scored = self.scored(takes, [condition.edits for condition in batch]).to_dict("records")
+            for row, condition in zip(scored, batch, strict=True):
+                reached = any(edit.frames.start <= row["length"] for edit in condition.edits)
+                about = {"batch": f"{request.id} {number}", "unpatched": not reached}
+                rows.append(_DEFAULT_COLUMNS | row | about | condition.columns)
+        return rows
+
+    def _generate(self, request: Request, conditions: Sequence[Condition]) -> list[Take]:
+        edits = [
+            replace(edit, take=row) if isinstance(edit, Edit) else edit
+            for row, condition in enumerate(conditions)
+            for edit in condition.edits
         ]
+        count, keep_shape = len(conditions), self.model.dtype != torch.float32
+        made = generate_batches(
+            self.model, [request] * count, self._sampling, edits, count, keep_shape=keep_shape
+        )
+        takes = {row: take for batch in made for row, take in batch.items()}
+        return [takes[row] for row in range(count)]
 
     def hear(self, item: Item, take: Take, edits: Sequence[Intervention], key: str) -> dict[str, Any]:
         output = render(self.model, take, edits)

@@ -1,16 +1,18 @@
 """Any edits, and a sweep of patches over layers and windows, with the study's judge and statistics."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.shifts import BASELINE, against_baseline, condition_table
-from mechinterp.engine.hooks import Intervention
-from mechinterp.errors import UserError
+from mechinterp.engine.hooks import Intervention, checked_window
+from mechinterp.errors import UserError, unknown
 from mechinterp.stimuli import REPEATED, Item
 from mechinterp.study.bench import Bench, Condition
+from mechinterp.study.outside import Catalogue
 from mechinterp.study.patch_design import Design
 from mechinterp.study.progress import progress
 from mechinterp.study.run import Run
@@ -27,19 +29,18 @@ def _compare(
 ) -> Result:
     rows = []
     with progress("Intervening", len(receivers)) as advance:
-        for batch, (item, seed) in enumerate(receivers):
-            outcomes = bench.outcomes(item, seed, [Condition({"kind": BASELINE}), *conditions(item, seed)])
-            rows += [row | {"batch": batch} for row in outcomes]
+        for item, seed in receivers:
+            rows += bench.outcomes(item, seed, [Condition({"kind": BASELINE}), *conditions(item, seed)])
             advance(1)
     runs = against_baseline(pd.DataFrame(rows))
     return Result({"conditions": condition_table(runs, by), "runs": runs})
 
 
 def intervene(
-    run: Run,
+    run: Run | str | Path,
     conditions: Mapping[str, Edits | Callable[[Item, int], Edits]],
-    items: Iterable[Item] | None = None,
-    seeds: Iterable[int] | None = None,
+    items: Iterable[Item | str] | None = None,
+    seeds: int | Iterable[int] | None = None,
 ) -> Result:
     """Generate each item under each named condition, beside an unedited take with the same noise.
 
@@ -48,13 +49,19 @@ def intervene(
     """
     if not conditions or BASELINE in conditions:
         raise UserError(f"Give at least one condition, under a name other than {BASELINE!r}.")
+    run = run if isinstance(run, Run) else Run(run)
     bench, settings = Bench(run), run.study.patching
     if items is None:
         items = [
             bench.item(REPEATED, template, k) for template in settings.templates for k in settings.counts
         ]
-    chosen = list(settings.seeds if seeds is None else seeds)
-    if not (receivers := [(item, seed) for item in items for seed in chosen]):
+    known = dict(Catalogue()) | run.items
+    items = list(items)
+    for name in (item for item in items if isinstance(item, str) and item not in known):
+        raise unknown("item id", name, known)
+    chosen = settings.seeds if seeds is None else list(seeds) if isinstance(seeds, Iterable) else [seeds]
+    pairs = ((known[item] if isinstance(item, str) else item, int(seed)) for item in items for seed in chosen)
+    if not (receivers := list(dict.fromkeys(pairs))):
         raise UserError("There is nothing to generate: items or seeds is empty.")
 
     def each(item: Item, seed: int) -> list[Condition]:
@@ -65,18 +72,25 @@ def intervene(
 
 
 def sweep(
-    run: Run, layers: Sequence[int], windows: Sequence[range], rank: int | None = None, **patching: Any
+    run: Run | str | Path,
+    layers: Sequence[int],
+    windows: Sequence[range],
+    rank: int | None = None,
+    **patching: Any,
 ) -> Result:
     """Cross-k patches at each layer and window: of `rank` fitted directions, or of the whole state.
 
     Further keywords change the run's patching settings, such as `templates` or `seeds`.
     """
+    run = run if isinstance(run, Run) else Run(run)
     bench, designs = Bench(run), []
-    if not layers or not windows:
+    if not len(layers) or not len(windows):
         raise UserError("A sweep needs at least one layer and one window.")
-    for window in windows:
+    if patching.get("protocol", run.study.patching.protocol) != "decode":
+        raise UserError('A sweep patches during free generation. Pass protocol="decode".')
+    for window in map(checked_window, [windows] if isinstance(windows, range) else windows):
         changes = {
-            "layers": list(layers),
+            "layers": list(map(int, layers)),
             "frames": (window.start, window.stop),
             "rank": rank or 1,
         } | patching

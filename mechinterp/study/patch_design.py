@@ -120,7 +120,7 @@ class Design:
         """The self donor is the baseline's own row, read in the very pass that is patched."""
         basis = orthonormal(self.count_directions(item.template, self.central))
         latest: list[Tensor] = []
-        columns: dict[str, Any] = {"kind": SELF, "layer": self.central, "largest_write": 0.0}
+        columns: dict[str, Any] = {"kind": SELF, "layer": self.central}
 
         def remember(states: Tensor, sites: Sites) -> Tensor:
             latest[:] = [states]
@@ -128,7 +128,9 @@ class Design:
 
         def write(states: Tensor, sites: Sites) -> Tensor:
             written = moved_toward(states, latest[0], basis)
-            columns["largest_write"] = max(columns["largest_write"], float((written - states).abs().max()))
+            columns["largest_write"] = max(
+                columns.get("largest_write", 0.0), float((written - states).abs().max())
+            )
             return written
 
         return [

@@ -47,7 +47,7 @@ def _stage(
                 folder.add_records(_RECORDS, {label: done[label]})
                 advance(1)
     return pd.DataFrame(
-        row | {"batch": label.partition(" ")[2]} for label in wanted for row in done[label]["rows"]
+        row | {"batch": f"{name} {row['batch']}"} for label in wanted for row in done[label]["rows"]
     )
 
 
@@ -69,7 +69,12 @@ def patch_counts(run: Run) -> Result:
     run.plan["frozen"].setdefault("design", described)
     run.folder.write_study(run.plan)
 
-    key = digest([json.dumps([described, bench.heard_kind], sort_keys=True)])
+    key = digest(
+        [
+            json.dumps([described, bench.heard_kind], sort_keys=True),
+            *(item.id for item in bench.items(REPEATED)),
+        ]
+    )
     stages = {"Positive control": design.control_conditions, "Patching": design.main_conditions}
     runs = pd.concat([_stage(design, key, *stage) for stage in stages.items()], ignore_index=True)
     result = patch_verdict(

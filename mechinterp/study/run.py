@@ -59,8 +59,10 @@ class Run:
         if model.frame_rate is not None:
             study = study.model_copy(update={"judge": study.judge or model.default_judge})
         plan: dict[str, Any] = make_plan(study, model, items) | {"judges": {}, "deaf_to": deaf_to}
+        old_settings = {}
         if folder.study_path.exists():
             old = folder.read_study()
+            old_settings = old["settings"]
             if folder.has_records(FRAMES) or "design" in old["frozen"]:
                 if changed := differences(old, plan, bool(folder.states_files())):
                     more = f" (and {len(changed) - 3} more)" if len(changed) > 3 else ""
@@ -80,6 +82,13 @@ class Run:
             from mechinterp.study.likelihood import language_model
 
             language_model(study.likelihood_model, "cpu")
+        if (
+            any(old_settings.get(key) != plan["settings"][key] for key in ("patching", "judge"))
+            and "patching" in folder.summary()
+        ):
+            folder.write_results(
+                {}, {}, patching=True
+            )  # outdated; its takes stay, so patching again is quick
         folder.write_study(plan)
         if plan["past_limit"]:
             first, reason = next(iter(plan["past_limit"].items()))
