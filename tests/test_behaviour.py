@@ -168,3 +168,24 @@ def test_the_gate_counts_silence_and_loops_as_failures_and_wants_every_item():
         gate(good, good[good.k < 32])
     with pytest.raises(mi.UserError, match="mixes several"):
         gate(good, pd.concat([good, good.assign(model="other")]))
+
+
+def test_the_gate_refuses_missing_takes_and_too_few_items():
+    good = table([take(item, seed) for item in WORD_ITEMS for seed in range(3)])
+    assert not gate(good, good[good.seed == 0]).worse.any()
+    with pytest.raises(mi.UserError, match="lacks takes of 12 items"):
+        gate(good, good[(good.seed == 0) | (good.k < 32)])
+    with pytest.raises(mi.UserError, match="no drop could ever"):
+        gate(good[:12], good[:12])
+
+
+def test_too_few_templates_is_not_read_as_no_effect():
+    items = mi.items(["core", "period"], templates=["t1", "t3"])
+    takes = [take(i, exact=i.family != "word_rep", condition=c) for i in items for c in ("", "greedy")]
+    summary = behavior(table(takes), "default").summary
+    assert all("not estimated" in summary[name]["verdict"] for name in ("behavior", "period", "decoding"))
+
+
+def test_items_without_their_twin_are_named():
+    rows = table([take(item) for item in WORD_ITEMS if item.id != "ct_far_t3_k08"])
+    assert behavior(rows, "default").summary["behavior"]["unpaired_items"] == ["wr_far_t3_k08"]

@@ -14,6 +14,7 @@ from mechinterp.judge.by_sound import Alphabet, spot_words
 from mechinterp.judge.counts import count_units
 from mechinterp.judge.hearing import hear, load_judge, spectral_flatness
 from mechinterp.stimuli.item import Carrier
+from mechinterp.store.audio import read_clip
 from tests.synthetic import ITEMS
 
 ALPHABET = Alphabet(("", "", *"abcdefghijklmnopqrstuvwxyz"), blank=0, delimiter=1)
@@ -206,3 +207,18 @@ def test_audit_with_a_piper_voice(tmp_path):
     assert result.tables["counting"].kind.tolist() == ["sentence", "control", "word", "back-to-back"]
     assert result.tables["counting"].exact.mean() >= 0.75
     assert result.tables["vocabulary"].measurable.all()
+
+
+def test_padding_with_silence_does_not_make_speech_noise(say):
+    padded = np.pad(say(["very", "big"]), (0, 64_000))
+    assert spectral_flatness(padded) < 0.1 < 0.35 < spectral_flatness(padded, "paper")
+
+
+def test_a_cut_off_wav_is_named_and_a_streamed_one_is_read(tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", np.zeros(9000), 16_000)
+    whole = path.read_bytes()
+    path.write_bytes(whole[:4] + b"\xff" * 4 + whole[8:40] + b"\xff" * 4 + whole[44:])
+    assert len(read_clip(path)[0]) == 9000
+    path.write_bytes(whole[:6000])
+    with pytest.raises(mi.UserError, match="cut off"):
+        read_clip(path)

@@ -62,7 +62,9 @@ def test_files_as_people_save_them(tmp_path, text):
         ("item_id,transcript,seed\nwr_no_t2_k01,no,first", "seed must be"),
         ("item_id,transcript,hit_cap\nwr_no_t2_k01,no,maybe", "true or false"),
         ("item_id,transcript,Transcript\nwr_no_t2_k01,a,b", "two columns"),
-        ("id,text\na,b", "item_id and transcript"),
+        ("id,text\na,b", "item_id, transcript"),
+        ("item_id,transcript\nwr_no_t2_k01", "ends before its transcript"),
+        ('item_id,transcript,frames\nwr_no_t2_k01,no,"2,048"', "frames must be"),
         ("item_id,transcript\n", "no rows"),
     ],
 )

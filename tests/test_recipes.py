@@ -28,7 +28,7 @@ RECIPES = {
     "horizon": ({"counts": [6, 8, 16, 48]}, "k_star"),
     "judges": ({}, "whisper-tiny"),
     "likelihood": ({}, "difference"),
-    "panel": ({}, "demo-twin"),
+    "panel": ({"counts": [2, 3, 16]}, "demo-twin"),
     "period_ladder": ({}, "deficit"),
     "punctuation": ({}, "comma: "),
     "repetition_map": ({}, "heard"),

@@ -267,6 +267,7 @@ def test_llasa_runs_end_to_end_by_the_papers_method(checkpoints, tmp_path):
 
 def test_judges_side_by_side(tmp_path, cli):
     mi.run(out=tmp_path, **SMALL | {"templates": ["t1"], "counts": [6], "analyses": ["behavior"]})
+    assert cli("judge", tmp_path, "--judge", "./nowhere")[0] == 2
     assert cli("judge", tmp_path, "--judge", "openai/whisper-tiny")[0] == cli("analyze", tmp_path)[0] == 0
     run = mi.Run(tmp_path)
     assert run.results["judges"].judge.tolist() == [SMALL_JUDGE, "openai/whisper-tiny"]

@@ -13,6 +13,7 @@ from mechinterp.analysis.selection import (
     counted,
     never_cycled_arms,
     unheard_words,
+    unpaired_items,
     word_arms,
 )
 from mechinterp.errors import METHODS
@@ -82,6 +83,7 @@ def behavior(takes: pd.DataFrame, method: str) -> Result:
         "paper_gap": gaps[gaps.method == "paper"].gap.iloc[0],
         "verdict": gap_verdict(headline["low"], headline["high"]),
         "takes": len(rows),
+        "unpaired_items": unpaired_items(rows),
         "hit_cap": int(rows.hit_cap.sum()),
         "degenerate": int(rows.degenerate.sum()),
         "audio_unchecked": int((~rows.audio_checked).sum()),

@@ -6,7 +6,6 @@ import pandas as pd
 from mechinterp.analysis.gaps import gap_row
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.selection import counted, word_arms
-from mechinterp.stats.intervals import Estimate
 from mechinterp.stimuli import CONTROL, REPEATED
 
 _MIN_CONTROL_RATE = 0.5
@@ -30,8 +29,9 @@ def _verdict(row: dict, condition: str) -> str:
             return "uninformative: the rule hardly fired"
         if not row["repeated_firing"] > row["control_firing"]:
             return "uninformative: the rule fired as often on controls"
-    gap = Estimate(row["gap"], row["low"], row["high"])
-    return "the gap remains" if gap.low > 0 else "the gap reverses" if gap.high < 0 else "no gap shown"
+    if row["reason"]:
+        return f"not estimated ({row['reason']})"
+    return "the gap remains" if row["low"] > 0 else "the gap reverses" if row["high"] < 0 else "no gap shown"
 
 
 def decoding(takes: pd.DataFrame, method: str) -> Result:
@@ -45,5 +45,6 @@ def decoding(takes: pd.DataFrame, method: str) -> Result:
         row["repeated_firing"] = _firing_rate(rows[rows.family == REPEATED])
         row["control_firing"] = _firing_rate(rows[rows.family == CONTROL])
         table.append(row | {"verdict": _verdict(row, condition)})
-    verdict = "; ".join(f"{row['condition']}: {row['verdict']}" for row in table)
+    label = "{model}, {condition}: {verdict}" if takes.model.nunique() > 1 else "{condition}: {verdict}"
+    verdict = "; ".join(label.format(**row) for row in table)
     return Result({"decoding": pd.DataFrame(table)}, {"verdict": verdict or "not estimated"})

@@ -7,6 +7,8 @@ from mechinterp.errors import UserError
 from mechinterp.stats.tests import detectable_drop, sign_flip_p_below
 from mechinterp.stimuli import CONTROL
 
+_GIVE_FAILURES = "Give a failed take an empty transcript or a silent clip, so that it counts."
+
 
 def _item_rates(takes: pd.DataFrame, role: str) -> pd.DataFrame:
     for column in ("model", "condition"):
@@ -14,7 +16,7 @@ def _item_rates(takes: pd.DataFrame, role: str) -> pd.DataFrame:
             raise UserError(f"The {role} mixes several values of {column} ({names}). Give one.")
     scorable = takes[takes.expected > 0]
     return scorable.groupby("item_id").agg(
-        rate=("exact", "mean"), k=("k", "first"), family=("family", "first")
+        rate=("exact", "mean"), takes=("exact", "size"), k=("k", "first"), family=("family", "first")
     )
 
 
@@ -28,10 +30,18 @@ def gate(baseline: pd.DataFrame, candidate: pd.DataFrame, alpha: float = 0.05) -
     if missing := sorted(before.index.difference(after.index)):
         raise UserError(
             f"The candidate lacks {len(missing)} of the baseline's items ({', '.join(missing[:5])}). "
-            "Give a failed item an empty transcript or a silent clip, so that it counts."
+            f"{_GIVE_FAILURES}"
         )
     if before.empty:
         raise UserError("The baseline has no item that can be counted.")
+    # Fewer seeds throughout is a choice. Fewer for some items is what crashes leave behind.
+    share = after.takes[before.index] / before.takes
+    if len(short := share.index[share < min(1, share.max())]):
+        raise UserError(
+            f"The candidate lacks takes of {len(short)} items ({', '.join(short[:5])}). {_GIVE_FAILURES}"
+        )
+    if 0.5 ** len(before) >= alpha / 2:
+        raise UserError(f"With {len(before)} items no drop could ever be shown. Add items.")
     pairs = before.assign(after=after.rate)
     scopes = {"all items": pairs}
     hard = pairs[(pairs.k >= MIN_K) & (pairs.family != CONTROL)]

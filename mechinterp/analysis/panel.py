@@ -8,7 +8,7 @@ import pandas as pd
 from mechinterp.analysis.behavior import further_measures, gap_table, gap_verdict
 from mechinterp.analysis.gaps import exact_gap, exact_rates, gap_row
 from mechinterp.analysis.result import Result
-from mechinterp.analysis.selection import baseline, counted, word_arms
+from mechinterp.analysis.selection import baseline, counted, unpaired_items, word_arms
 from mechinterp.analysis.specification import curve_summary, specification_curve
 from mechinterp.stats import intervals, regression
 from mechinterp.stats.intervals import Estimate
@@ -103,12 +103,16 @@ def _hierarchical(checkpoints: pd.DataFrame) -> Result:
 
 def _headline(rows: pd.DataFrame, checkpoints: pd.DataFrame, six: pd.DataFrame, method: str) -> dict:
     mean = intervals.bootstrap_mean(checkpoints.gap)
-    # Every interval rests on few clusters, so lead with the widest. Each checkpoint's own, over
-    # templates, is a candidate too: checkpoints can agree by chance.
+    # Every interval rests on few clusters, which can agree by chance, so lead with the widest.
     pooled = gap_row(rows, method)
+    is_control = rows.family == CONTROL
+    independent = intervals.newcombe(rows.exact[is_control], rows.exact[~is_control]).mapped(
+        lambda x: 100 * x
+    )
     candidates = [*six.to_dict("records"), {"construction": "templates, pooled", **pooled}]
-    usable = [c for c in candidates if not c["reason"]] or candidates[-1:]
-    widest = max(usable, key=lambda c: c["high"] - c["low"])
+    if usable := [candidate for candidate in candidates if not candidate["reason"]]:
+        usable.append({"construction": "independent takes", **independent.named("gap")})
+    widest = max(usable or candidates[-1:], key=lambda c: c["high"] - c["low"])
     return {
         "checkpoints": len(checkpoints),
         "architectures": checkpoints.architecture.nunique(),
@@ -124,7 +128,7 @@ def panel(takes: pd.DataFrame, method: str = "default", bayes: bool = True) -> R
     """`takes` is a table from `selection.flagged`. Ablations are shown apart and never pooled."""
     plain = baseline(takes)
     checkpoints = checkpoint_table(plain, method)
-    result = Result()
+    result = Result({"gaps": gap_table(plain)})
     if len(checkpoints) and checkpoints.gap.notna().any():
         usable = checkpoints[checkpoints.gap.notna()]
         rows = word_arms(plain).pipe(counted, method)
@@ -133,14 +137,23 @@ def panel(takes: pd.DataFrame, method: str = "default", bayes: bool = True) -> R
         tables = {
             "checkpoints": checkpoints,
             "arms": exact_rates(rows, ["family"]),
-            "gaps": gap_table(plain),
             "intervals": six,
             "specification_summary": curve_summary(curve),
             "specifications": curve,
         }
-        result.add("panel", Result(tables, _headline(rows, usable, six, method)))
+        result.add(
+            "panel",
+            Result(tables, _headline(rows, usable, six, method) | {"unpaired_items": unpaired_items(plain)}),
+        )
         result.add("hierarchical", _hierarchical(usable) if bayes else Result.missing("not asked for"))
+    elif plain.empty:
+        result.add(
+            "panel",
+            Result.missing("every take has a condition; leave it empty for takes that are not ablations"),
+        )
     else:
-        result.add("panel", Result.missing("no checkpoint has usable takes of both word arms at k >= 6"))
+        result.add(
+            "panel", Result.missing("no checkpoint has usable repeated takes and cycled controls at k >= 6")
+        )
     further = further_measures(takes, method)
     return Result(result.tables | further.tables, result.summary | further.summary)

@@ -16,7 +16,6 @@ from mechinterp.stimuli.arms import SHUFFLED_K
 
 _CEILING = 8  # the period at which models count as well as they ever do
 _DRAWS = 4000
-_NO_DEFICIT = "no deficit to explain"
 
 
 def mean_rate(rows: pd.DataFrame, chosen: Any, unit: str = "model") -> float:
@@ -36,9 +35,12 @@ def _difference(rows: pd.DataFrame, column: str, upper: Any, lower: Any, method:
     return clustered(rows, "template", statistic, method, _DRAWS)
 
 
-def _is_real(deficit: Estimate, method: str) -> bool:
+def _why_no_ratio(deficit: Estimate, method: str) -> str:
     """A ratio over a deficit that may be zero is noise, so our default wants its interval clear."""
-    return bool((deficit.value if method == "paper" else deficit.low) > 0)
+    least = deficit.value if method == "paper" else deficit.low
+    if np.isnan(least):
+        return f"not estimated ({deficit.reason})"
+    return "" if least > 0 else "no deficit to explain"
 
 
 def _deficit_ratio(rows: pd.DataFrame, unit: str = "model") -> float:
@@ -91,18 +93,13 @@ def period_ladder(takes: pd.DataFrame, method: str) -> Result:
     deficit, ratio = _difference(rows, "period", _CEILING, 1, method), _deficit_ratio(rows)
     verdict = _graded(ratio, 0.25, 0.50, ("token identity", "graded", "periodicity"))
     odd = odd_period_verdict({p: mean_rate(at_24, at_24.period == p) for p in range(2, 9)})
-    if np.isfinite(deficit.value) and not _is_real(deficit, method):
-        ratio, verdict, odd = np.nan, _NO_DEFICIT, _NO_DEFICIT
+    if why := _why_no_ratio(deficit, method):
+        ratio, verdict, odd = np.nan, why, why
     rules = [
         {"rule": rule, "deficit_ratio": _deficit_ratio(part, unit)}
         for rule, part, unit in under_each_rule(takes)
     ]
-    summary = {
-        "deficit_ratio": ratio,
-        "verdict": verdict,
-        "odd_periods": odd,
-        "reason": deficit.reason,
-    }
+    summary = {"deficit_ratio": ratio, "verdict": verdict, "odd_periods": odd}
     return Result({"period": pd.DataFrame(table), "period_rules": pd.DataFrame(rules)}, summary)
 
 
@@ -113,12 +110,9 @@ def _recovery(
     parts = {"base": base, "variant": variant, "ceiling": ceiling}
     rows = pd.concat([part.assign(role=role) for role, part in parts.items()])
     gain, deficit = (_difference(rows, "role", role, "base", method) for role in ("variant", "ceiling"))
-    recovered = gain.value / deficit.value if _is_real(deficit, method) else np.nan
-    verdict = _graded(recovered, 0.15, 0.50, ("falsified", "partial", "supported"))
-    if ceiling.empty:
-        verdict = "needs the period set"
-    elif np.isfinite(deficit.value) and not _is_real(deficit, method):
-        verdict = _NO_DEFICIT
+    why = "needs the period set" if ceiling.empty else _why_no_ratio(deficit, method)
+    recovered = np.nan if why else gain.value / deficit.value
+    verdict = why or _graded(recovered, 0.15, 0.50, ("falsified", "partial", "supported"))
     rates = {f"{role}_rate": mean_rate(rows, rows.role == role) for role in parts}
     return rates | gain.named("gain") | {"recovered": recovered, "verdict": verdict}
 

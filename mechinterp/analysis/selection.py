@@ -88,3 +88,10 @@ def never_cycled_arms(takes: pd.DataFrame, min_k: int = MIN_K) -> pd.DataFrame:
     repeated = takes[(takes["set"] == "core") & (takes.family == REPEATED)]
     cells = controls[["model", "k"]].drop_duplicates()
     return pd.concat([repeated.merge(cells), controls], ignore_index=True)
+
+
+def unpaired_items(takes: pd.DataFrame) -> list[str]:
+    """Word items whose twin is absent from their checkpoint's takes. They can tilt the gap."""
+    rows = word_arms(takes)
+    alone = rows.groupby(["model", "template", "k"]).family.transform("nunique") < 2
+    return sorted(set(rows.item_id[alone]))

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _MIN_DURATION_S, _MIN_RMS = 0.05, 1e-5  # below either, the transcript is empty
 _WINDOW, _HOP, _POWER_FLOOR = 2048, 512, 1e-10
+_SILENCE = 1e-4  # of the loudest frame's power: 40 dB down
 _FRAMES_AT_ONCE = 256
 
 
@@ -51,15 +52,21 @@ def load_judge(name: str, device: "str | torch.device | None" = None) -> Judge:
     return (WhisperRecogniser if kind == "whisper" else CtcRecogniser)(name, device)
 
 
-def spectral_flatness(audio: Float[np.ndarray, " sample"]) -> float:
-    """The mean over frames of geometric over arithmetic mean power: near 0.56 for white noise."""
+def spectral_flatness(audio: Float[np.ndarray, " sample"], method: str = "default") -> float:
+    """The mean over frames of geometric over arithmetic mean power: near 0.56 for white noise.
+
+    Silence is perfectly flat, so the paper's mean calls a padded clip noise. Ours skips silence.
+    """
     frames = sliding_window_view(np.pad(audio, _WINDOW // 2), _WINDOW)[::_HOP]
-    window, total = get_window("hann", _WINDOW).astype(np.float32), 0.0
+    window, geometric, arithmetic = get_window("hann", _WINDOW).astype(np.float32), [], []
     for start in range(0, len(frames), _FRAMES_AT_ONCE):
         spectrum = rfft(frames[start : start + _FRAMES_AT_ONCE] * window)
         power = np.maximum(np.abs(spectrum) ** 2, _POWER_FLOOR)
-        total += float((np.exp(np.log(power).mean(1)) / power.mean(1)).sum())
-    return total / len(frames)
+        geometric.append(np.exp(np.log(power).mean(1)))
+        arithmetic.append(power.mean(1))
+    level = np.concatenate(arithmetic)
+    counted = level >= (0 if method == "paper" else _SILENCE * level.max())
+    return float((np.concatenate(geometric) / level)[counted].mean())
 
 
 def hear(
@@ -72,7 +79,7 @@ def hear(
     """`transcript`, `words` (None unless counted by sound), `duration_s`, `rms`, `spectral_flatness`."""
     duration = len(audio) / rate
     rms = float(np.sqrt(np.einsum("i,i", audio, audio, dtype=np.float64) / max(len(audio), 1)))
-    flatness = spectral_flatness(audio)
+    flatness = spectral_flatness(audio, method)
     transcript, words = "", None
     if duration >= _MIN_DURATION_S and rms >= _MIN_RMS:
         if rate != judge.sample_rate:

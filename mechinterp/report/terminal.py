@@ -11,6 +11,7 @@ from mechinterp.report import wording
 
 _PANEL_TABLES = (
     "checkpoints",
+    "gaps",
     "intervals",
     "hierarchical",
     "specification_summary",
@@ -67,7 +68,7 @@ def panel_text(result: Result) -> str:
         for name, part in others.items()
     ]
     tables = [f"{name}\n{table_text(result.tables[name])}" for name in _PANEL_TABLES if name in result.tables]
-    return "\n\n".join(["\n".join(lines), *tables])
+    return "\n\n".join(["\n".join([*lines, *wording.cautions(result.summary)]), *tables])
 
 
 def gate_text(table: pd.DataFrame) -> str:

@@ -103,6 +103,9 @@ def cautions(summary: Mapping[str, Any]) -> list[str]:
     patching = summary.get("patching", {})
     counts = {
         "Takes that ran out of budget": counting.get("hit_cap"),
+        "Word items without their twin": len(
+            (counting or summary.get("panel", {})).get("unpaired_items", ())
+        ),
         "Empty or degenerate takes": counting.get("degenerate"),
         "Items left out as too long for the model": len(summary.get("past_limit", ())),
         "Takes with constant or non-finite states": rank.get("constant_or_not_finite"),

@@ -1,5 +1,6 @@
 """Reading and writing clips."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from mechinterp.store.atomic import replacing
 SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
 MAX_CLIP_S = 3600
 _BLOCK = 1 << 18
+_SLACK_BYTES, _PLACEHOLDER_BYTES = 64, 0x7FFF0000
 
 
 def _opened(path: Path) -> soundfile.SoundFile:
@@ -22,6 +24,12 @@ def _opened(path: Path) -> soundfile.SoundFile:
     if file.frames / file.samplerate > MAX_CLIP_S:
         file.close()
         raise UserError(f"The clip {path} is longer than the limit of {MAX_CLIP_S} seconds.")
+    # libsndfile reads a cut-off WAV without complaint, and only logs it. Streamed WAVs declare
+    # 2 GB or more in place of a length.
+    sizes = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info)
+    if sizes and int(sizes[2]) + _SLACK_BYTES < int(sizes[1]) < _PLACEHOLDER_BYTES:
+        file.close()
+        raise UserError(f"The clip {path} is cut off: it holds {sizes[2]} of {sizes[1]} bytes.")
     return file
 
 

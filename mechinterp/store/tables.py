@@ -81,7 +81,7 @@ def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[int, s
             cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
             if set(required) <= set(map(_column_name, cells)):
                 return above, separator
-    raise UserError(f"{path} needs a header row with the columns {' and '.join(required)}.")
+    raise UserError(f"{path} needs a header row with these columns: {', '.join(required)}.")
 
 
 def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:
@@ -104,6 +104,10 @@ def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:
                 continue
             if any(cells[len(header) :]):
                 raise row.fault(f"more cells than columns. Quote any text that holds {separator!r}.")
+            if absent := [name for name in required if name not in row]:
+                raise row.fault(
+                    f"the line ends before its {absent[0]}. An empty one still needs its {separator!r}."
+                )
             yield row
     except csv.Error as error:
         raise UserError(f"{path}, line {above + reader.line_num}: broken CSV ({error}).") from error

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 
 from mechinterp.errors import UserError
@@ -14,6 +15,7 @@ from mechinterp.stimuli.item import Carrier
 from mechinterp.store.tables import Row, read_rows
 
 SLOT = "{}"
+_OPTIONAL = {"fillers", "counts"}
 MAX_K, MAX_TEXT_CHARACTERS, MAX_WORD_CHARACTERS = 1024, 2000, 40
 _LIST_SEPARATOR = re.compile(r"[\s,;]+")
 
@@ -65,6 +67,11 @@ def read_custom_items(path: Path) -> list[Item]:
     taken = {item.template for item in items_of("core")}
     for row in read_rows(path, ["template", "text", "target"]):
         template = row["template"].lower()
+        for column in row.keys() - _OPTIONAL:
+            if meant := get_close_matches(column, _OPTIONAL - row.keys(), n=1, cutoff=0.75):
+                raise UserError(f"{path} has a column {column!r}. Did you mean {meant[0]!r}?")
+        if re.search(r"[\x00-\x08\x0e-\x1f\x7f]", row["text"]):
+            raise row.fault("text holds a control character.")
         # It becomes part of file names.
         if not re.fullmatch(r"[^\W_][\w-]{0,23}", template):
             raise row.fault(f"template must be up to 24 letters, digits and hyphens, not {template!r}.")

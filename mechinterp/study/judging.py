@@ -14,8 +14,10 @@ def judge(run: Run, also: str | None = None) -> None:
     if also:
         if not run.speaks:
             raise UserError(f"{run.study.name} writes text, so it needs no judge.")
-        others = [*run.study.other_judges, also]
-        run.plan["settings"] = run.study.updated(other_judges=others).model_dump()
+        study = run.study.updated(other_judges=[*run.study.other_judges, also])
+        for name in study.other_judges:  # one that does not load must not reach study.json
+            run.judge(name)
+        run.plan["settings"] = study.model_dump(mode="json")
     made, wanted = run.generated(), run.wanted
     for name in run.judge_names:
         recogniser = run.judge(name)

@@ -64,6 +64,7 @@ def _transcript_take(row: Row, default_model: str, catalogue: Catalogue) -> dict
         "heard": row["heard"].split() if row["counted_by"].lower() == "sound" else None,
         "hit_cap": row.flag("hit_cap"),
         **{name: row.number(name) for name in MEASUREMENTS},
+        **{name: row.integer(name, 0) for name in ("frames", "redraws") if row[name]},
     }
 
 
@@ -84,9 +85,13 @@ def _transcript_takes(path: Path, catalogue: Catalogue) -> list[dict[str, Any]]:
 
 
 def _item_of_clip(path: Path, ids: set[str]) -> tuple[str, str, str]:
-    """The item id, the rest of the name, and the condition after any "@". The longest id wins."""
-    name, _, condition = path.stem.partition("@")
-    item_id = name = name.lower()
+    """The item id, the rest of the name, and any condition after "@". The longest id wins."""
+    from mechinterp.study.settings import is_condition
+
+    name, _, condition = path.stem.lower().partition("@")
+    if not is_condition(condition):  # then it is part of the "anything"
+        name, condition = path.stem.lower(), ""
+    item_id = name
     while item_id and item_id not in ids:
         item_id = item_id.rpartition("_")[0]
     if not item_id:
@@ -107,13 +112,15 @@ def _clip_takes(folder: Path, catalogue: Catalogue) -> dict[Path, dict[str, Any]
             note(f"Not scored, since it is not a clip that can be read ({', '.join(SUFFIXES)}): {other}")
     named = {path: _item_of_clip(path, ids) for path in paths}
     matches = [_SEED_SUFFIX.fullmatch(rest) for _, rest, _ in named.values()]
-    takes, clips_of = {}, Counter[tuple[str, str]]()
+    takes, clips_of, first_seen = {}, Counter[tuple[str, str]](), dict[tuple, Path]()
     for (path, (item_id, _, condition)), match in zip(named.items(), matches, strict=True):
         if stems[path.stem.lower()] > 1:
             raise UserError(f"{folder} has two clips named {path.stem}. Remove or rename one.")
         clip_seconds(path)  # an unreadable clip stops us now, not an hour in
         seed = int(match[1]) if match and all(matches) else clips_of[item_id, condition]
         clips_of[item_id, condition] += 1
+        if (twin := first_seen.setdefault((item_id, condition, seed), path)) != path:
+            raise UserError(f"{twin} and {path} are both seed {seed} of {item_id}. Remove or rename one.")
         model = folder.resolve().name
         takes[path] = {
             "model": model,

@@ -33,6 +33,13 @@ _VALUED_CONDITIONS = {
 Whole = Annotated[int, Field(strict=True)]
 
 
+def is_condition(text: str) -> bool:
+    name, _, value = text.partition("=")
+    return text in _FIXED_CONDITIONS or (
+        name in _VALUED_CONDITIONS and bool(re.fullmatch(r"[0-9]+(\.[0-9]+)?", value))
+    )
+
+
 def condition_changes(condition: str) -> dict[str, float]:
     """What a decoding ablation, such as "greedy" or "penalty=1.3", does to the sampling settings."""
     if not condition:
@@ -40,7 +47,7 @@ def condition_changes(condition: str) -> dict[str, float]:
     if condition in _FIXED_CONDITIONS:
         return _FIXED_CONDITIONS[condition]
     name, _, value = condition.partition("=")
-    if name not in _VALUED_CONDITIONS or not re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+    if not is_condition(condition):
         raise unknown(
             "condition",
             condition,
