@@ -82,5 +82,5 @@ def compare(name, frames, k, heard):
 
 def main():
     compare("demo", 240, 24, 22)
-    compare("demo", 2400, 128, 110)
+    compare("demo", 1200, 128, 110)
     compare(f"text:{SMOLLM}", 300, 24, 21)
