@@ -43,7 +43,7 @@ def compare(label, model, texts, budgets, one_at_a_time=True):
 
 def main():
     rng, words = np.random.default_rng(0), mi.items(families=["word_rep", "control_word"])
-    for name, count in (SMOLLM, 24), ("openai-community/gpt2", 24), (SMOLLM, 240):
+    for name, count in (SMOLLM, 24), ("openai-community/gpt2", 24), ("openai-community/gpt2", 240):
         model = mi.load(f"text:{name}")
         model.stop_ids = model.stop_ids[:0]  # the budgets set the lengths
         texts = [item.text for item in rng.choice(mi.items(["core", "period"]), count, replace=False)]

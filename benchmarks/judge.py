@@ -9,6 +9,7 @@ from mechinterp.compute.checkpoints import quiet
 from mechinterp.judge import SMALL_JUDGE
 from mechinterp.judge.counts import count_units
 from mechinterp.judge.hearing import hear, load_judge
+from mechinterp.judge.pool import clip_mapper
 
 
 def _judge_minutes(minutes):
@@ -24,9 +25,14 @@ def main():
     with quiet():
         peer = pipeline("automatic-speech-recognition", SMALL_JUDGE, device="cpu")
     peer(clips[0]), hear(judge, clips[0], 16_000, items[0])
-    ours, heard = timed(
-        lambda: [hear(judge, clip, 16_000, item) for clip, item in zip(clips, items, strict=True)]
-    )
+
+    def hear_all():
+        with clip_mapper(judge) as each:
+            return list(
+                each(lambda pair: hear(judge, pair[0], 16_000, pair[1]), zip(clips, items, strict=True))
+            )
+
+    ours, heard = timed(hear_all)
     say(f"{len(clips)} demo clips, {sum(map(len, clips)) / 16_000:.0f} s of audio: ours {ours:.1f} s")
     for label, options in ("whole clips", {}), ("25 s chunks", {"chunk_length_s": 25}):
         with quiet():

@@ -1,12 +1,33 @@
 """The judge stage: listen to the clips that each judge has not heard, and write takes.csv."""
 
+from typing import Any
+
 from mechinterp.errors import UserError
 from mechinterp.judge.hearing import hear
+from mechinterp.judge.pool import clip_mapper
 from mechinterp.store.audio import read_clip
 from mechinterp.study.progress import progress
 from mechinterp.study.run import Run
 
 _CLIPS_A_FILE = 16
+
+
+def _hear_all(run: Run, name: str, frames: dict[str, int]) -> None:
+    recogniser, wanted, method, records = run.judge(name), run.wanted, run.study.method, {}
+
+    def heard(take_id: str) -> dict[str, Any]:
+        if not (path := run.folder.clip(take_id)).exists():
+            raise UserError(f"{path} is missing. Run: mechinterp synthesize {run.path}")
+        return hear(recogniser, *read_clip(path), wanted[take_id].item, method)
+
+    # The work goes by seconds of audio, so counting frames makes the time left honest.
+    with progress("Judging (frames)", sum(frames.values())) as advance, clip_mapper(recogniser) as each:
+        for done, (take_id, hearing) in enumerate(zip(frames, each(heard, frames), strict=True), 1):
+            records[take_id] = hearing
+            advance(frames[take_id])
+            if len(records) == _CLIPS_A_FILE or done == len(frames):
+                run.folder.add_records(run.plan["judges"][name]["records"], records)
+                records = {}
 
 
 def judge(run: Run, also: str | None = None) -> None:
@@ -20,22 +41,11 @@ def judge(run: Run, also: str | None = None) -> None:
         run.plan["settings"] = study.model_dump(mode="json")
     made, wanted = run.generated(), run.wanted
     for name in run.judge_names:
-        recogniser = run.judge(name)
+        run.judge(name)
         run.folder.write_study(run.plan)
         heard = run.heard(name)
         if not (pending := [t for t in wanted if t in made and t not in heard]):
             continue
-        # The work goes by seconds of audio, so counting frames makes the time left honest.
-        with progress("Judging (frames)", sum(len(made[t]["frames"]) for t in pending)) as advance:
-            for start in range(0, len(pending), _CLIPS_A_FILE):
-                records = {}
-                for take_id in pending[start : start + _CLIPS_A_FILE]:
-                    if not (path := run.folder.clip(take_id)).exists():
-                        raise UserError(f"{path} is missing. Run: mechinterp synthesize {run.path}")
-                    records[take_id] = hear(
-                        recogniser, *read_clip(path), wanted[take_id].item, run.study.method
-                    )
-                    advance(len(made[take_id]["frames"]))
-                run.folder.add_records(run.plan["judges"][name]["records"], records)
+        _hear_all(run, name, {take_id: len(made[take_id]["frames"]) for take_id in pending})
     run.folder.write_table("takes", run.takes)
     run.folder.write_table("copies", run.copies)

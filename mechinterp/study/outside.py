@@ -137,15 +137,20 @@ def _audio_takes(
     folder: Path, catalogue: Catalogue, name: str, method: str, device: str | None
 ) -> list[dict[str, Any]]:
     from mechinterp.judge.hearing import hear, load_judge
+    from mechinterp.judge.pool import clip_mapper
     from mechinterp.store.audio import read_clip
 
     takes = _clip_takes(folder, catalogue)
     judge = load_judge(name, device)
     for take in takes.values():
         judge.check(catalogue[take["item_id"]])
-    with progress("Judging", len(takes)) as advance:
-        for path, take in takes.items():
-            take |= hear(judge, *read_clip(path), catalogue[take["item_id"]], method)
+
+    def heard(path: Path) -> dict[str, Any]:
+        return hear(judge, *read_clip(path), catalogue[takes[path]["item_id"]], method)
+
+    with progress("Judging", len(takes)) as advance, clip_mapper(judge) as each:
+        for take, hearing in zip(takes.values(), each(heard, takes), strict=True):
+            take |= hearing
             words = take.pop("words")
             take |= {"judge": name, "heard": None if words is None else [w.word for w in words]}
             advance(1)
