@@ -1,8 +1,9 @@
-"""Checking arrays that users hand in."""
+"""Checking arrays that users hand in, and resampling audio."""
 
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from mechinterp.errors import UserError
 
@@ -20,3 +21,11 @@ def as_array(values: Any, name: str, axes: str) -> np.ndarray:
     if not np.isfinite(array).all():
         raise UserError(f"{name} holds NaN or infinite values.")
     return array
+
+
+def resampled(audio: Float[np.ndarray, " sample"], rate: int, new_rate: int) -> Float[np.ndarray, " sample"]:
+    from scipy.signal import resample_poly  # slow to import, and most callers never resample
+
+    return (audio if rate == new_rate else resample_poly(audio, new_rate, rate)).astype(
+        np.float32, copy=False
+    )

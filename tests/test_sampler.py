@@ -5,8 +5,9 @@ import transformers as tf
 from scipy import stats
 
 import mechinterp as mi
-from mechinterp.engine.noise import gumbel, noise_key
+from mechinterp.engine.noise import gumbel
 from mechinterp.engine.sampler import Sampler, candidates
+from mechinterp.sampling import noise_key
 
 
 def upstream(logits, sampling, history=None):
@@ -24,7 +25,9 @@ def upstream(logits, sampling, history=None):
 
 def sampler(sampling, rows, penalised=None):
     keys = [noise_key("text", seed) for seed in range(rows)]
-    return Sampler(sampling, keys, penalised or [()] * rows, torch.device("cpu"))
+    made = Sampler(sampling, torch.device("cpu"))
+    made.add(keys, [mi.Prompt(torch.zeros(1, 1), [], [], ids) for ids in penalised or [()] * rows])
+    return made
 
 
 TRUNCATING = [
@@ -73,7 +76,6 @@ def test_repetition_aware_sampling_redraws_only_recent_tokens_from_the_full_dist
     assert not drawing.first(logits.expand(rows, -1)).any()
     assert not drawing.redraws.any()
     drawing.remember(torch.zeros(rows, dtype=torch.long))
-    drawing.step += 1
     second = drawing.first(logits.expand(rows, -1))
     assert drawing.redraws.all()
     np.testing.assert_allclose(np.bincount(second) / rows, logits.softmax(1)[0], atol=0.03)

@@ -71,6 +71,18 @@ def horizon_fit(k: Ladder, count: Ladder, method: str = "default") -> dict[str, 
     }
 
 
+def fitted_counts(fit: pd.Series, k: Ladder) -> Ladder | None:
+    """The winning curve of a `horizon_fit`, if it has one."""
+    match fit.get("verdict"):
+        case "constant":
+            return np.full(len(k), fit["constant"])
+        case "proportional":
+            return fit["slope"] * k
+        case "soft horizon":
+            return fit["horizon"] * -np.expm1(-k / fit["horizon"])
+    return None
+
+
 def _medians(rows: pd.DataFrame) -> tuple[Ladder, Ladder]:
     medians = rows.groupby("k")["count"].median()
     return medians.index.to_numpy(float), medians.to_numpy(float)

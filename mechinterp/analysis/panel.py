@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import numpy as np
 import pandas as pd
 
-from mechinterp.analysis.behavior import further_measures, gap_table, gap_verdict
+from mechinterp.analysis.behavior import further_measures, gap_table, gap_verdict, rate_table
 from mechinterp.analysis.gaps import exact_gap, exact_rates, gap_row
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.selection import baseline, counted, unpaired_items, word_arms
@@ -136,6 +136,7 @@ def panel(takes: pd.DataFrame, method: str = "default", bayes: bool = True) -> R
         six, curve = six_intervals(rows, usable), specification_curve(plain, method)
         tables = {
             "checkpoints": checkpoints,
+            "behavior": rate_table(plain.assign(model="all checkpoints"), method),
             "arms": exact_rates(rows, ["family"]),
             "intervals": six,
             "specification_summary": curve_summary(curve),

@@ -150,6 +150,7 @@ def patch_verdict(
     summary = {
         "verdict": verdict,
         "bound": bound,
+        "bound_limit": limits.bound,
         "positive_control_live": bool(live_dose),
         "self_patch_exact": self_patch_exact,
         "reason": reason,

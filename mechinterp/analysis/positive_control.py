@@ -3,23 +3,18 @@
 from typing import Any
 
 import pandas as pd
-from rapidfuzz.distance import LCSseq, Levenshtein
+from rapidfuzz.distance import LCSseq
 
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.shifts import centre, follows_donors, p_of_shift
 from mechinterp.analysis.thresholds import Thresholds
-from mechinterp.judge.normalise import words_of
+from mechinterp.judge.normalise import word_error_rate, words_of
 from mechinterp.stats.intervals import bootstrap_median
 from mechinterp.stats.tests import holm
 
 DIRECTIONS = ("carrier", "count", "random")
 _MIN_CARRIER_ACCURACY = 0.9
 _INERT_BELOW_DOSE = 4
-
-
-def word_error_rate(heard: str, reference: str) -> float:
-    wanted = words_of(reference)
-    return Levenshtein.distance(words_of(heard), wanted) / max(len(wanted), 1)
 
 
 def carrier_effect(row: Any, method: str) -> float:

@@ -1,6 +1,7 @@
 """What every analysis returns."""
 
 from dataclasses import dataclass, field
+from html import escape
 from typing import Any
 
 import pandas as pd
@@ -18,3 +19,18 @@ class Result:
     def add(self, name: str, part: "Result") -> None:
         self.tables |= {key: table for key, table in part.tables.items() if len(table)}
         self.summary[name] = part.summary
+
+    def _repr_html_(self) -> str:
+        parts = {"": self.summary} if "verdict" in self.summary else self.summary
+        verdicts = {
+            name: part["verdict"]
+            for name, part in parts.items()
+            if isinstance(part, dict) and "verdict" in part
+        }
+        lines = [f"<p><b>{escape(name)}</b> {escape(verdict)}</p>" for name, verdict in verdicts.items()]
+        lines += [
+            f"<details{' open' * (not number)}><summary>{escape(name)}</summary>"
+            f"{table.to_html(index=False, max_rows=30, na_rep='', float_format='{:.3g}'.format)}</details>"
+            for number, (name, table) in enumerate(self.tables.items())
+        ]
+        return "".join(lines) or "<p>No results yet.</p>"

@@ -69,7 +69,7 @@ def counted(takes: pd.DataFrame, method: str, keep: Collection[str] | None = Non
 
 def baseline(takes: pd.DataFrame) -> pd.DataFrame:
     """Without decoding ablations, which never pool with anything."""
-    return takes[takes.condition == ""]
+    return takes[takes.condition.isna() | (takes.condition == "")]  # a stored table reads "" as missing
 
 
 def main_set(takes: pd.DataFrame) -> str:

@@ -11,13 +11,31 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mechinterp.backbones.protocol import Backbone, Prompt
 from mechinterp.compute.checkpoints import load_strictly, loading, revision_of
 from mechinterp.errors import UserError
+from mechinterp.sampling import Sampling
 
 # Llama 3 chat templates insert today's date, which would change every prompt from day to day.
 # This is the date that they fall back on.
 TEMPLATE_DATE = "26 Jul 2024"
+# Generation settings that the engine does not implement, with the value that turns each off.
+_UNSUPPORTED = {
+    "num_beams": 1,
+    "typical_p": 1.0,
+    "top_h": None,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "bad_words_ids": None,
+    "sequence_bias": None,
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+}
 
 
 class CausalLmBackbone(Backbone):
+    refills = True
+
     def __init__(self, source: str, device: torch.device, dtype: torch.dtype) -> None:
         self.lm = load_strictly(AutoModelForCausalLM, source, device, dtype)
         self.revision = revision_of(source)
@@ -43,21 +61,42 @@ class CausalLmBackbone(Backbone):
     def tokenised_prompt(
         self, tokenizer: Any, before: str, text: str, after: str, add_special_tokens: bool
     ) -> Prompt:
-        """Tokenise a whole prompt at once, and find the tokens that hold `text`."""
-        encoding = tokenizer(
-            before + text + after,
-            add_special_tokens=add_special_tokens,
-            return_offsets_mapping=True,
-            verbose=False,
-        )
-        spans = {
-            position: (max(start - len(before), 0), min(end - len(before), len(text)))
-            for position, (start, end) in enumerate(encoding["offset_mapping"])
-        }
-        spans = {position: span for position, span in spans.items() if span[0] < span[1]}
-        ids = encoding["input_ids"]
+        ids, spans = text_tokens(tokenizer, before, text, after, add_special_tokens)
         # transformers' repetition penalty covers the prompt too.
         return Prompt(self.embed_ids(ids), list(spans), list(spans.values()), penalised=ids)
+
+
+def text_tokens(
+    tokenizer: Any, before: str, text: str, after: str, add_special_tokens: bool
+) -> tuple[list[int], dict[int, tuple[int, int]]]:
+    """Tokenise a whole prompt at once: its ids, and by position the characters of `text`."""
+    encoding = tokenizer(
+        before + text + after,
+        add_special_tokens=add_special_tokens,
+        return_offsets_mapping=True,
+        verbose=False,
+    )
+    spans = {
+        position: (max(start - len(before), 0), min(end - len(before), len(text)))
+        for position, (start, end) in enumerate(encoding["offset_mapping"])
+    }
+    return encoding["input_ids"], {position: span for position, span in spans.items() if span[0] < span[1]}
+
+
+def shipped_sampling(config: Any, model: str, handled: Sequence[str] = ()) -> Sampling:
+    """What transformers' `generate` does under this generation config."""
+    for name, off in _UNSUPPORTED.items():
+        if name not in handled and getattr(config, name, None) not in (None, off, []):
+            raise UserError(
+                f"The generation config of {model!r} sets {name}, which the engine lacks. "
+                "Pass sampling=mi.Sampling(...) to choose the settings yourself."
+            )
+    names = ["repetition_penalty"]
+    if config.do_sample:
+        names += ["temperature", "top_k", "top_p", "min_p"]
+    given = {name: value for name in names if (value := getattr(config, name)) is not None}
+    # Unless told otherwise, transformers is greedy, and samples from the top 50.
+    return (Sampling(top_k=50) if config.do_sample else Sampling(temperature=0)).updated(**given)
 
 
 def load_tokenizer(source: str) -> Any:

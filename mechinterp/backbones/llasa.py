@@ -11,8 +11,10 @@ from transformers import Xcodec2Model
 
 from mechinterp.backbones.causal_lm import CausalLmBackbone, around_text, load_tokenizer
 from mechinterp.backbones.protocol import Prompt
+from mechinterp.backbones.voice import Voice
 from mechinterp.compute.checkpoints import load_strictly, revision_of
 from mechinterp.compute.linear import fast_linear
+from mechinterp.compute.spectra import kaldi_fbank
 from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling
 
@@ -31,7 +33,7 @@ _MESSAGES = [
 class LlasaBackbone(CausalLmBackbone):
     """A checkpoint folder may hold its own codec in `codec/`; otherwise the released one is used."""
 
-    architecture = "llasa"
+    architecture, cloning = "llasa", "optional"
 
     def __init__(self, source: str, device: torch.device, dtype: torch.dtype) -> None:
         self.tokenizer = load_tokenizer(source)
@@ -47,6 +49,7 @@ class LlasaBackbone(CausalLmBackbone):
         self._code_of_token = torch.full(self.codebook_sizes, -1)
         self._code_of_token[list(codes)] = torch.tensor(list(codes.values()))
         self._around = around_text(self.tokenizer, _MESSAGES, continue_final_message=True)
+        self._reference = torch.zeros(0, dtype=torch.long)
 
         own_codec = Path(source) / "codec"
         codec_source = str(own_codec) if own_codec.is_dir() else CODEC
@@ -63,6 +66,21 @@ class LlasaBackbone(CausalLmBackbone):
         # The model card sets temperature and top-p, and so inherits top-k 50 from transformers.
         return Sampling(temperature=0.8, top_k=50)
 
+    def clone(self, voice: Voice) -> None:
+        codec, hop = self.codec, self.codec.config.hop_length
+        # What XCodec2's feature extractor does, which itself needs torchaudio.
+        audio = voice.at(self.sample_rate)
+        audio = torch.nn.functional.pad(audio, (0, hop - len(audio) % hop))
+        bank = kaldi_fbank(2**15 * torch.nn.functional.pad(audio, (hop // 2, hop // 2)))
+        bank = (bank - bank.mean(0)) / (bank.var(0) + 1e-7).sqrt()
+        codec.quantizer.cpu()
+        self._reference = (
+            codec.encode(audio[None, None], bank.reshape(1, -1, 2 * bank.shape[1])).audio_codes.ravel().long()
+        )
+        codec.quantizer.to(self.device)
+        spoken = "".join(f"<|s_{code}|>" for code in self._reference.tolist())
+        self._around = f"{self._around[0]}{voice.text} ", self._around[1] + spoken
+
     def prompt(self, text: str) -> Prompt:
         before, after = self._around
         return self.tokenised_prompt(self.tokenizer, before, text, after, add_special_tokens=False)
@@ -77,6 +95,7 @@ class LlasaBackbone(CausalLmBackbone):
         codes = codes[codes >= 0]  # text tokens can be sampled, and have no sound
         if not len(codes):
             return np.zeros(0, np.float32)
+        codes = torch.cat([self._reference, codes])
         with fast_linear(self.codec.acoustic_decoder):
             audio = self.codec.decode(audio_codes=codes[None, None].to(self.device)).audio_values
-        return audio.ravel().cpu().numpy()
+        return audio.ravel()[len(self._reference) * self.codec.config.hop_length :].cpu().numpy()

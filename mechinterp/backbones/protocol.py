@@ -1,9 +1,9 @@
 """What the engine needs from a model family. An adapter holds no decode loop of its own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -11,8 +11,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from mechinterp.backbones.voice import Voice
+from mechinterp.errors import UserError
 from mechinterp.judge import DEFAULT_JUDGE
-from mechinterp.sampling import Sampling
+from mechinterp.sampling import Sampling, Settings, noise_key
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Prompt:
     text_spans: Sequence[tuple[int, int]]  # each text token's characters in the text
     penalised: Sequence[int] = ()  # ids that the repetition penalty covers from the start
     state: Any = None  # the family's own: a speaker vector, reference frames, a text track
+    min_frames: int = 0  # before which the model may not stop
+    max_frames: int | None = None  # the model's own limit for this text
 
     def __len__(self) -> int:
         return len(self.embeds)
@@ -33,7 +37,9 @@ class Prompt:
 class Draw(Protocol):
     """The engine's sampler for one step. Its noise belongs to (text, seed, step, codebook)."""
 
-    step: int
+    @property
+    def step(self) -> int:
+        """The frame being drawn. A family that reads this must leave `refills` off."""
 
     def first(self, logits: Float[Tensor, "item token"]) -> Int[Tensor, " item"]:
         """Draw codebook 0 with the caller's settings, repetition rules included."""
@@ -44,12 +50,76 @@ class Draw(Protocol):
         """Draw a later codebook, for families with a depth decoder."""
 
 
-class Backbone(ABC):
-    """An autoregressive model: a transformers stack that reads embeddings and predicts frames."""
+class Model(ABC):
+    """What every family has. Its constructor takes (source, device, dtype), then any options."""
 
     name: str  # as given to `load`
     architecture: str  # checkpoints of one architecture are not independent evidence
     revision: str
+    frame_rate: float | None = None  # frames a second; None for a model that does not speak
+    sample_rate: int = 0
+    default_judge = DEFAULT_JUDGE
+    cloning: Literal["never", "optional", "always"] = "never"
+    voice: Voice | None = None
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device: ...
+
+    @property
+    @abstractmethod
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    @abstractmethod
+    def sampling(self) -> Settings:
+        """The settings that the checkpoint ships with."""
+
+    def clone(self, voice: Voice) -> None:
+        """Speak in this voice from now on. `load` calls it once, unless `cloning` is "never"."""
+        raise UserError(f"{self.name} cannot clone a voice. Remove voice and voice_text.")
+
+    def reader(self) -> Self:
+        """This model set up to read a text out. Speech models already are."""
+        return self
+
+
+class Line(NamedTuple):
+    text: str
+    seed: int
+    seconds: float | None = None  # None leaves the duration to the model
+
+    @property
+    def noise_seed(self) -> int:
+        return noise_key(self.text, self.seed) % 2**63
+
+
+class Synthesiser(Model):
+    """A model that makes a whole utterance at once. It has no frames to capture or patch."""
+
+    takes_duration = False
+
+    def too_long(self, text: str) -> str | None:
+        """Why the model cannot say this text in one piece, if it cannot."""
+        return None
+
+    def free_seconds(self, text: str) -> float:
+        """The duration that a model that `takes_duration` would choose for itself."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def speak(
+        self, lines: Sequence[Line], sampling: Any, batch_size: int | None = None
+    ) -> Iterator[dict[int, Float[np.ndarray, " sample"]]]:
+        """Groups of clips, by place in `lines`. A clip's noise belongs to its text and seed."""
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: synthesis only, {self.dtype}, on {self.device}>"
+
+
+class Backbone(Model):
+    """An autoregressive model: a transformers stack that reads embeddings and predicts frames."""
+
     stack: PreTrainedModel  # takes `inputs_embeds`; returns normalised states
     blocks: Sequence[nn.Module]
     head: nn.Module
@@ -57,10 +127,19 @@ class Backbone(ABC):
     codebook_sizes: tuple[int, ...]
     max_positions: int | None = None
     max_text_tokens: int | None = None
-    frame_rate: float | None = None  # frames a second; None for a model that does not speak
-    sample_rate: int = 0
     vocodes_hidden = False  # True if `decode` needs the stack's final states
-    default_judge = DEFAULT_JUDGE
+    vocodes_stop = False  # True if those include the state that predicts the stop
+    refills = False  # True if `next_frame` can serve rows that are at different frames
+
+    @property
+    def early_stop_ids(self) -> Int[Tensor, " token"] | None:
+        """The tokens that are barred before a prompt's `min_frames`."""
+        return None
+
+    @property
+    def stepping_parts(self) -> Sequence[nn.Module]:
+        """The modules that run at every step."""
+        return self.stack, self.head
 
     @property
     def device(self) -> torch.device:
@@ -72,8 +151,7 @@ class Backbone(ABC):
 
     @property
     @abstractmethod
-    def sampling(self) -> Sampling:
-        """The settings that the checkpoint ships with."""
+    def sampling(self) -> Sampling: ...
 
     @abstractmethod
     def prompt(self, text: str) -> Prompt: ...
@@ -104,9 +182,14 @@ class Backbone(ABC):
     ) -> Float[np.ndarray, " sample"] | str:
         """The audio of the generated frames alone, or their text if the model does not speak."""
 
-    def reader(self) -> "Backbone":
-        """This model set up to read a text out. Speech models already are."""
-        return self
-
     def __repr__(self) -> str:
         return f"<{self.name}: {len(self.blocks)} blocks, {self.dtype}, on {self.device}>"
+
+
+def autoregressive(model: Model) -> Backbone:
+    if not isinstance(model, Backbone):
+        raise UserError(
+            f"{model.name} makes a whole utterance at once, so it has no frames to generate, capture "
+            "or patch. Use mi.speak, or a study with the behavior analysis."
+        )
+    return model

@@ -1,33 +1,19 @@
 """`text:`, any transformers causal language model. Its frames are text tokens."""
 
 import copy
+from typing import Self
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechinterp.backbones.causal_lm import CausalLmBackbone, around_text, load_tokenizer
+from mechinterp.backbones.causal_lm import CausalLmBackbone, around_text, load_tokenizer, shipped_sampling
 from mechinterp.backbones.protocol import Prompt
 from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling
 
 _INSTRUCTION = "Repeat this text exactly, word for word, and write nothing else:\n"
 _EXAMPLES = ("A boat drifted past the old mill.", "We will meet at noon, if the train is on time.")
-# Generation settings that the engine does not implement, with the value that turns each off.
-_UNSUPPORTED = {
-    "num_beams": 1,
-    "typical_p": 1.0,
-    "top_h": None,
-    "epsilon_cutoff": 0.0,
-    "eta_cutoff": 0.0,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "bad_words_ids": None,
-    "sequence_bias": None,
-    "suppress_tokens": None,
-    "begin_suppress_tokens": None,
-}
 
 
 class TextBackbone(CausalLmBackbone):
@@ -52,19 +38,7 @@ class TextBackbone(CausalLmBackbone):
 
     @property
     def sampling(self) -> Sampling:
-        config = self.lm.generation_config
-        for name, off in _UNSUPPORTED.items():
-            if getattr(config, name, None) not in (None, off, []):
-                raise UserError(
-                    f"The generation config of {self.name!r} sets {name}, which the engine lacks. "
-                    "Pass sampling=mi.Sampling(...) to choose the settings yourself."
-                )
-        names = ["repetition_penalty"]
-        if config.do_sample:
-            names += ["temperature", "top_k", "top_p", "min_p"]
-        given = {name: value for name in names if (value := getattr(config, name)) is not None}
-        # Unless told otherwise, transformers is greedy, and samples from the top 50.
-        return (Sampling(top_k=50) if config.do_sample else Sampling(temperature=0)).updated(**given)
+        return shipped_sampling(self.lm.generation_config, self.name)
 
     def prompt(self, text: str) -> Prompt:
         return self.tokenised_prompt(
@@ -89,7 +63,7 @@ class TextBackbone(CausalLmBackbone):
     ) -> str:
         return self.tokenizer.decode(frames[:, 0].tolist(), skip_special_tokens=True)
 
-    def reader(self) -> "TextBackbone":
+    def reader(self) -> Self:
         """The same weights behind a read-this-back prompt, with two worked examples."""
         reader = copy.copy(self)
         if self.tokenizer.chat_template:

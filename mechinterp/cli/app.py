@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from mechinterp.cli import stages, tables
+from mechinterp.cli import flow, models, stages, tables
 from mechinterp.errors import UserError
 
 app = typer.Typer(
@@ -21,10 +21,14 @@ for command in (
     stages.analyze,
     stages.patch,
     stages.report,
+    stages.figures,
 ):
     app.command(rich_help_panel="Study a model")(command)
 for command in (tables.stimuli, tables.score, tables.gate, tables.panel, tables.audit):  # type: ignore[assignment]
     app.command(rich_help_panel="Score and compare any system")(command)
+for command in (models.models, models.doctor):  # type: ignore[assignment]
+    app.command(rich_help_panel="Models")(command)
+app.add_typer(flow.app, name="flow", rich_help_panel="Models")
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -20,4 +20,17 @@ Sets = Annotated[
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print every result as JSON.")]
-TablesOut = Annotated[Path | None, Option(help="Also write each table as CSV into this new or empty folder.")]
+TablesOut = Annotated[
+    Path | None, Option(help="Also write each table as CSV, and a report, into this new or empty folder.")
+]
+MODEL_HELP = "A preset (see mechinterp models), or family:hub-id-or-folder."
+Voice = Annotated[Path | None, Option(help="A reference clip, for a model that clones a voice.")]
+VoiceText = Annotated[str | None, Option(help="What is said in the reference clip.")]
+
+
+def given(**settings: Any) -> dict[str, Any]:
+    return {
+        name: str(value) if isinstance(value, Path) else value
+        for name, value in settings.items()
+        if value is not None
+    }

@@ -1,26 +1,19 @@
 """Commands that work on a run folder."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from mechinterp.cli.options import Device, Judge
+from mechinterp.cli.options import MODEL_HELP, Device, Judge, Voice, VoiceText, given
 
 if TYPE_CHECKING:
     from mechinterp.study.run import Run
 
 Study = Annotated[Path | None, Argument(help="A study file, or a run folder to resume.")]
 Folder = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
-Model = Annotated[
-    str | None,
-    Option(help="demo, demo-twin, llasa-1b, llasa-3b, llasa-8b, or llasa: or text: and a Hub id or folder."),
-]
+Model = Annotated[str | None, Option(help=MODEL_HELP)]
 Out = Annotated[Path | None, Option(help="The run folder. By default, one under artifacts/.")]
-
-
-def _given(**settings: Any) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _open(folder: Path) -> "Run":
@@ -38,11 +31,20 @@ def _print_summary(opened: "Run") -> None:
 
 
 def run(
-    study: Study = None,
+    studies: Annotated[
+        list[Path] | None, Argument(metavar="[STUDY]...", help="Study files, or run folders to resume.")
+    ] = None,
     model: Model = None,
     out: Out = None,
     judge: Judge = None,
     device: Device = None,
+    voice: Voice = None,
+    voice_text: VoiceText = None,
+    shard: Annotated[str | None, Option(help="I/N: do one of N parts, as a task of a job array.")] = None,
+    executor: Annotated[str, Option(help="local, or ray to spread the work over a cluster.")] = "local",
+    workers: Annotated[
+        int | None, Option(help="For ray. By default, one a GPU, or else one a machine.")
+    ] = None,
 ) -> None:
     """Run every stage, then write the report. Run it again to resume.
 
@@ -50,9 +52,13 @@ def run(
     """
     from mechinterp.study import pipeline
 
-    finished = pipeline.run(study, out, **_given(model=model, judge=judge, device=device))
-    _print_summary(finished)
-    print(f"\nReport: {finished.folder.report_path}")
+    settings = given(model=model, judge=judge, device=device, voice=voice, voice_text=voice_text)
+    for finished in pipeline.run_many(studies or [None], out, executor, workers, shard, **settings):
+        if finished.shard:
+            print(finished.path)
+        else:
+            _print_summary(finished)
+            print(f"\nReport: {finished.folder.report_path}")
 
 
 def synthesize(
@@ -61,11 +67,15 @@ def synthesize(
     out: Out = None,
     judge: Judge = None,
     device: Device = None,
+    voice: Voice = None,
+    voice_text: VoiceText = None,
 ) -> None:
     """Generate and voice the takes that a run lacks."""
     from mechinterp.study import pipeline
 
-    opened = pipeline.prepare(study, out, **_given(model=model, judge=judge, device=device))
+    opened = pipeline.prepare(
+        study, out, **given(model=model, judge=judge, device=device, voice=voice, voice_text=voice_text)
+    )
     from mechinterp.study import synthesis
 
     synthesis.synthesize(opened)
@@ -107,14 +117,34 @@ def patch(
 
     opened = pipeline.prepare(study, out)
     from mechinterp.report.terminal import patching_text
-    from mechinterp.study import patching
+    from mechinterp.study import patching, reporting
 
     print(patching_text(patching.patch_counts(opened)))
-    print(f"\nReport: {pipeline.report(opened)}")
+    print(f"\nReport: {reporting.report(opened)}")
 
 
 def report(folder: Folder) -> None:
-    """Write a run's report.html and figures/."""
-    from mechinterp.study import pipeline
+    """Write a run's report.html and figures/, finished or not."""
+    opened = _open(folder)
+    from mechinterp.study import reporting
 
-    print(pipeline.report(_open(folder)))
+    print(reporting.report(opened))
+
+
+def figures(
+    sources: Annotated[
+        list[Path],
+        Argument(metavar="RUN...", help="Run folders, tables of takes, or the --out of another command."),
+    ],
+    out: Annotated[Path, Option(help="The folder to export into.")] = Path("artifacts/figures"),
+    formats: Annotated[
+        list[str] | None, Option("--format", help="pdf (the default), svg or png. Repeat for more.")
+    ] = None,
+    widths: Annotated[
+        list[str] | None, Option("--width", help="column (3.3 in) or page (6.9 in). Both by default.")
+    ] = None,
+) -> None:
+    """Export figures with the CSV behind each, and tables as LaTeX and Markdown."""
+    from mechinterp.study.exporting import export_figures
+
+    print(*export_figures(sources, out, **given(formats=formats or None, widths=widths or None)), sep="\n")

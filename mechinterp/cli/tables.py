@@ -60,13 +60,10 @@ def _require_empty(out: Path | None) -> None:
         raise mi.UserError(f"{out} is not an empty folder. Choose another --out.")
 
 
-def _emit(result: "Result", text: str, as_json: bool, out: Path | None) -> None:
+def _print(result: "Result", text: str, as_json: bool) -> None:
     from mechinterp.store import run_folder
 
     print(run_folder.as_json(result.summary | {"tables": result.tables}) if as_json else text)
-    for name, table in result.tables.items():
-        if out:
-            run_folder.RunFolder(out).write_table(name, table)
 
 
 def panel(
@@ -87,7 +84,11 @@ def panel(
 
     _require_empty(out)
     result = mi.panel(sources, method, bayes, judge, stimuli, audit)
-    _emit(result, panel_text(result), as_json, out)
+    _print(result, panel_text(result), as_json)
+    if out:
+        from mechinterp.study.comparing import write_panel
+
+        write_panel(out, result, sources, method)
 
 
 def audit(
@@ -115,4 +116,10 @@ def audit(
 
     _require_empty(out)
     result = mi.audit(judge or DEFAULT_JUDGE, voice or VOICES, clips, sets, stimuli, count or COUNTS, device)
-    _emit(result, audit_text(result), as_json, out)
+    _print(result, audit_text(result), as_json)
+    if out:
+        from mechinterp.study.reporting import write_results
+
+        write_results(
+            out, f"How well does {judge} count?", result, {"Speech": str(clips or ", ".join(voice or VOICES))}
+        )

@@ -1,5 +1,7 @@
 """Choosing a device and a precision, and asking how much memory is left."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -50,3 +52,14 @@ def free_bytes(device: torch.device) -> int:
     if limit.exists() and (text := limit.read_text().strip()).isdigit():
         available = min(available, int(text) - psutil.Process().memory_info().rss)
     return max(available, 0)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """For networks that draw from torch's global generator. The caller's random state is kept."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        yield

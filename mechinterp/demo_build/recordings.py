@@ -9,9 +9,9 @@ from rich.progress import track
 from torch import Tensor
 
 from mechinterp import stimuli
-from mechinterp.backbones.demo import codec
 from mechinterp.backbones.demo.lexicon import PAUSE_FRAMES, split_text
 from mechinterp.backbones.piper_voice import PiperVoice
+from mechinterp.compute import stacked_mels
 from mechinterp.judge.ctc import CtcRecogniser
 from mechinterp.judge.spellings import spellings
 
@@ -39,17 +39,17 @@ def rendition_of(clip: Float[np.ndarray, " sample"]) -> Rendition:
     ramp = np.minimum(np.arange(len(word)) / 80, 1)
     word = word * ramp * ramp[::-1] * 0.08 / np.sqrt(np.mean(word**2))
     lead, gap = 320, 800
-    tail = gap + -(lead + len(word) + gap) % codec.SAMPLES_PER_FRAME
-    return codec.features(torch.from_numpy(np.pad(word, (lead, tail))).float())
+    tail = gap + -(lead + len(word) + gap) % stacked_mels.SAMPLES_PER_FRAME
+    return stacked_mels.features(torch.from_numpy(np.pad(word, (lead, tail))).float())
 
 
 def clarity(judge: CtcRecogniser, words: list[str], renditions: list[Rendition]) -> list[float]:
     """Each word's log-probability over its own stretch of the list, as the codec will voice it."""
-    posteriors = torch.from_numpy(judge.posteriors(codec.waveform(torch.cat(renditions)).numpy()))
+    posteriors = torch.from_numpy(judge.posteriors(stacked_mels.waveform(torch.cat(renditions)).numpy()))
     alphabet = judge.alphabet
     blank = posteriors[:, [alphabet.blank, alphabet.delimiter]].logsumexp(-1)
     posteriors[:, alphabet.blank] = blank
-    steps = codec.SAMPLES_PER_FRAME // judge.hop
+    steps = stacked_mels.SAMPLES_PER_FRAME // judge.hop
     cuts = np.cumsum([len(rendition) * steps for rendition in renditions])[:-1]
     scores = []
     for word, stretch in zip(words, posteriors.tensor_split(cuts.tolist()), strict=True):

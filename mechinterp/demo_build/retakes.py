@@ -8,8 +8,8 @@ import torch
 from einops import rearrange
 from rich.progress import track
 
-from mechinterp.backbones.demo.codec import MELS, MELS_PER_FRAME
 from mechinterp.backbones.piper_voice import PiperVoice
+from mechinterp.compute.stacked_mels import MELS, MELS_PER_FRAME
 from mechinterp.demo_build.recordings import (
     CLEAR,
     COPIES,

@@ -5,7 +5,7 @@ only the text columns' logits are extra. This plugs into transformers' `Attentio
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine.hooks import SilentHookError
 from mechinterp.errors import UserError
 
-_NAME = "mechinterp_text_taps"
+_NAME, _REPLACED_NAME = "mechinterp_text_taps", "mechinterp_replaced"
 _QUERY_CHUNK = 256
 
 
@@ -48,6 +48,8 @@ class Attended(NamedTuple):
 
 AttentionTap = Callable[[Attended], None]
 _taps: ContextVar[dict[nn.Module, AttentionTap]] = ContextVar("attention_taps")
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float], Float[Tensor, "item head position width"]]
+_attend: ContextVar[Attend] = ContextVar("attend")
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> tuple[Tensor, Tensor]:
@@ -102,6 +104,32 @@ def can_tap_attention(model: Backbone) -> bool:
     return stack.config._attn_implementation == "sdpa" and stack._can_set_attn_implementation()
 
 
+def _replaced(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kwargs: Any
+) -> tuple[Tensor, None]:
+    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    return _attend.get()(module, query, key, value, scale).transpose(1, 2).contiguous(), None
+
+
+@contextmanager
+def _implementation(
+    model: Backbone, name: str, function: Callable, variable: ContextVar, value: Any
+) -> Iterator[None]:
+    AttentionInterface.register(name, function)
+    token = variable.set(value)
+    model.stack.config._attn_implementation = name
+    try:
+        yield
+    finally:
+        model.stack.config._attn_implementation = "sdpa"
+        variable.reset(token)
+
+
+def attending_with(model: Backbone, attend: Attend) -> AbstractContextManager[None]:
+    """Have `attend(module, query, key, value, scale)` do the stack's attention, masks included."""
+    return _implementation(model, _REPLACED_NAME, _replaced, _attend, attend)
+
+
 @contextmanager
 def attention_taps(model: Backbone, taps: dict[int, AttentionTap]) -> Iterator[None]:
     """Call each layer's tap during one uncached forward pass."""
@@ -113,7 +141,6 @@ def attention_taps(model: Backbone, taps: dict[int, AttentionTap]) -> Iterator[N
             f"{model.name} does not use transformers' shared SDPA attention, so its attention "
             "cannot be captured. Leave attention_layers empty; hidden states still work."
         )
-    AttentionInterface.register(_NAME, _attention)
     AttentionMaskInterface.register(_NAME, sdpa_mask)
     fired = set()
 
@@ -124,12 +151,8 @@ def attention_taps(model: Backbone, taps: dict[int, AttentionTap]) -> Iterator[N
 
         return tap
 
-    token = _taps.set({m: noting(layer) for layer in taps for m in model.blocks[layer].modules()})
-    model.stack.config._attn_implementation = _NAME
-    try:
+    by_module = {module: noting(layer) for layer in taps for module in model.blocks[layer].modules()}
+    with _implementation(model, _NAME, _attention, _taps, by_module):
         yield
-    finally:
-        model.stack.config._attn_implementation = "sdpa"
-        _taps.reset(token)
     if silent := sorted(taps.keys() - fired):
         raise SilentHookError(f"{model.name} ran no attention in blocks {silent}.")

@@ -1,18 +1,28 @@
 """Batch sizes from the memory there is, and the limits that a text must respect."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from mechinterp.backbones.protocol import Backbone, Prompt
+from mechinterp.backbones.protocol import Backbone, Prompt, autoregressive
 from mechinterp.compute.device import free_bytes
 from mechinterp.errors import UserError
 
+MAX_TEXT_CHARACTERS = 1_000_000
 _MEMORY_SHARE = 0.4
+_STEP_OVERHEAD_BYTES = 32 << 20
+
+
+def checked_text(text: str) -> str:
+    if not isinstance(text, str) or not text:
+        raise UserError(f"A text must be a non-empty string, not {text!r}.")
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise UserError(
+            f"The text starting {text[:40]!r} is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters."
+        )
+    return text
 
 
 def checked_prompt(model: Backbone, text: str) -> Prompt:
-    if not isinstance(text, str) or not text:
-        raise UserError(f"A text must be a non-empty string, not {text!r}.")
-    prompt = model.prompt(text)
+    prompt = autoregressive(model).prompt(checked_text(text))
     if reason := past_limit(model, prompt, frames=1):
         raise UserError(f"The text starting {text[:40]!r} is too long for {model.name}: {reason}.")
     return prompt
@@ -20,7 +30,8 @@ def checked_prompt(model: Backbone, text: str) -> Prompt:
 
 def frames_of_room(model: Backbone, prompt: Prompt) -> float:
     """How many frames fit after the prompt. The last frame is never fed back."""
-    return model.max_positions - len(prompt) + 1 if model.max_positions else float("inf")
+    room = model.max_positions - len(prompt) + 1 if model.max_positions else float("inf")
+    return min(room, prompt.max_frames or room)
 
 
 def past_limit(model: Backbone, prompt: Prompt, frames: int) -> str | None:
@@ -28,6 +39,8 @@ def past_limit(model: Backbone, prompt: Prompt, frames: int) -> str | None:
     tokens = len(prompt.text_positions)
     if model.max_text_tokens and tokens > model.max_text_tokens:
         return f"{tokens} text tokens, and the limit is {model.max_text_tokens}"
+    if prompt.max_frames and frames > prompt.max_frames:
+        return f"{frames} frames, and the limit is {prompt.max_frames}"
     if frames > frames_of_room(model, prompt):
         return f"{len(prompt) + frames - 1} positions, and the limit is {model.max_positions}"
     return None
@@ -47,6 +60,13 @@ def cache_bytes(model: Backbone) -> int:
     return 3 * len(model.blocks) * width * model.dtype.itemsize
 
 
+def positions_worth_a_step(model: Backbone) -> int:
+    """How many cached positions take as long to read as one step's weights and overhead."""
+    return (sum(weight.nbytes for weight in model.stack.parameters()) + _STEP_OVERHEAD_BYTES) // cache_bytes(
+        model
+    )
+
+
 def decoding_bytes(model: Backbone, prompt: int, frames: int) -> int:
     """One row's cache, its prompt's working memory, and a few copies of its logits."""
     return (
@@ -61,7 +81,7 @@ def rows_that_fit(model: Backbone, row_bytes: int) -> int:
 
 
 def batches(
-    model: Backbone, order: Sequence[int], row_bytes: Sequence[int], max_rows: int
+    model: Backbone, order: Iterable[int], row_bytes: Sequence[int], max_rows: int
 ) -> Iterator[list[int]]:
     """Cut `order` into runs that fit in memory when every row is padded to the largest."""
     budget = _MEMORY_SHARE * free_bytes(model.device)

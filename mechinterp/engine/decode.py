@@ -1,28 +1,32 @@
-"""The decode loop: batched and cached, and finished rows leave."""
+"""The decode loop: batched and cached. Finished rows leave, and waiting ones take their places."""
 
+import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from mechinterp.backbones.protocol import Backbone, Prompt
 from mechinterp.compute.linear import fast_linear
 from mechinterp.engine import batching
-from mechinterp.engine.cache import compacting_order, new_cache
+from mechinterp.engine.cache import compacting_order
+from mechinterp.engine.contexts import new_context
 from mechinterp.engine.hooks import Edit, Hooks, Intervention
-from mechinterp.engine.noise import noise_key
 from mechinterp.engine.sampler import Sampler
-from mechinterp.sampling import Sampling
+from mechinterp.engine.slots import SlotContext
+from mechinterp.errors import UserError
+from mechinterp.sampling import Sampling, noise_key
 from mechinterp.take import Take
 
 _MAX_ROWS = {"cpu": 64, "cuda": 256}
 # Repacking weights for oneDNN costs about as much as it saves over this many steps.
 _STEPS_WORTH_PACKING = 16
+# Finished takes are handed over once there are this many, or after this long.
+_HAND_OVER_TAKES, _HAND_OVER_S = 64, 60
 
 
 @dataclass(frozen=True)
@@ -34,96 +38,165 @@ class Request:
     forced: Int[np.ndarray, "frame *codebook"] | None = None  # opening frames to use, whatever is drawn
 
 
-class _Context:
-    """What a batch has read so far. Prompts are padded on the left, so frames line up."""
+@dataclass
+class _Row:
+    place: int  # among the requests
+    request: Request
+    prompt: Prompt
+    budget: float
+    frames: list[list[int]] = field(default_factory=list)
+    step: int = 0
+    done: bool = False
 
-    def __init__(self, model: Backbone, prompts: Sequence[Prompt], rows: list[int]) -> None:
-        """Read each distinct prompt but for its last position, then give row i prompt rows[i]."""
-        self._cache = new_cache(model.stack.config)
-        embeds = pad_sequence([p.embeds for p in prompts], batch_first=True, padding_side="left")
-        lengths = torch.tensor([len(p) for p in prompts], device=model.device)
-        positions = torch.arange(-embeds.shape[1], 0, device=model.device) + lengths[:, None]
-        self._mask = positions[:, :-1] >= 0
-        self._positions = positions[:, -1:]
-        if embeds.shape[1] > 1:
-            model.stack(**self._arguments(embeds[:, :-1], positions[:, :-1].clamp(min=0)))
-        self.inputs = embeds[:, -1:]
-        self.keep(torch.tensor(rows, device=model.device))
 
-    def _arguments(self, embeds: Tensor, positions: Tensor) -> dict[str, Any]:
-        return {
-            "inputs_embeds": embeds,
-            "attention_mask": self._mask,
-            "position_ids": positions,
-            "past_key_values": self._cache,
-            "use_cache": True,
+class _Batch:
+    def __init__(
+        self, model: Backbone, sampling: Sampling, hooks: Hooks, first: dict[int, Request], longest: int
+    ) -> None:
+        self._model, self._hooks, self.size, self.longest = model, hooks, len(first), longest
+        self._context = new_context(
+            model, hooks, model.prompt(next(iter(first.values())).text).embeds, longest
+        )
+        self._sampler = Sampler(sampling, model.device, model.early_stop_ids)
+        self._inputs: list[Tensor] = []
+        self.rows: list[_Row] = []
+        self.admit(first)
+
+    def admit(self, requests: dict[int, Request]) -> None:
+        prompts = {
+            text: self._model.prompt(text) for text in dict.fromkeys(r.text for r in requests.values())
         }
+        rows = [
+            _Row(
+                place,
+                r,
+                prompts[r.text],
+                min(r.max_frames, batching.frames_of_room(self._model, prompts[r.text])),
+            )
+            for place, r in requests.items()
+        ]
+        texts = list(prompts)
+        self._context.add(
+            [p.embeds for p in prompts.values()], [texts.index(row.request.text) for row in rows]
+        )
+        self._sampler.add(
+            [noise_key(r.text, r.seed) for r in requests.values()], [row.prompt for row in rows]
+        )
+        self._inputs.append(torch.stack([row.prompt.embeds[-1:] for row in rows]))
+        self.rows += rows
 
-    def step(self, hooks: Hooks, takes: list[int], frame: int) -> Float[Tensor, "item width"]:
-        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=True)
-        arguments = self._arguments(self.inputs, self._positions)
-        self._positions = self._positions + 1
-        return cast(Tensor, hooks.run(arguments, takes, torch.full((len(takes), 1), frame)))[:, 0]
+    def places_for(self, prompt_length: int) -> int:
+        """How many rows should join now. They are admitted in groups, since reading prompts takes a pass."""
+        free = self.size - len(self.rows)
+        if 4 * free < self.size or not self._model.refills or not isinstance(self._context, SlotContext):
+            return 0
+        # New rows attend over the longest row's length. That must cost less than a batch of their own.
+        padding = free * (max(self._context.lengths) - prompt_length)
+        return free if padding < batching.positions_worth_a_step(self._model) else 0
 
-    def keep(self, rows: Int[Tensor, " item"]) -> None:
-        if self._mask.shape[1]:
-            self._cache.reorder_cache(rows)
-        self._mask, self._positions = self._mask[rows], self._positions[rows]
-        self.inputs = self.inputs[rows]
+    def step(self, keep_shape: bool) -> dict[int, Take]:
+        """One frame for every row. Returns the takes that end with it."""
+        model, rows, finished = self._model, self.rows, {}
+        places, steps = [row.place for row in rows], [row.step for row in rows]
+        hidden = self._context.step(torch.cat(self._inputs), self._hooks, places, steps)
+        frame, stop = model.next_frame(hidden, self._sampler, [row.prompt for row in rows])
+        for i, row in enumerate(rows):
+            if (forced := row.request.forced) is not None and row.step < len(forced):
+                frame[i], stop[i] = torch.tensor(forced[row.step]), False
+        self._sampler.remember(frame[:, 0])
 
-
-def _decode(
-    model: Backbone,
-    requests: Sequence[Request],
-    batch: list[int],
-    sampling: Sampling,
-    hooks: Hooks,
-    on_finish: Callable[[int], None],
-    keep_shape: bool,
-) -> dict[int, Take]:
-    distinct = {text: model.prompt(text) for text in dict.fromkeys(requests[i].text for i in batch)}
-    prompt_of = {i: distinct[requests[i].text] for i in batch}
-    budget = {i: min(requests[i].max_frames, batching.frames_of_room(model, prompt_of[i])) for i in batch}
-    texts = list(distinct)
-    context = _Context(model, list(distinct.values()), [texts.index(requests[i].text) for i in batch])
-    keys = [noise_key(requests[i].text, requests[i].seed) for i in batch]
-    sampler = Sampler(sampling, keys, [prompt_of[i].penalised for i in batch], model.device)
-    frames: dict[int, list[list[int]]] = {i: [] for i in batch}
-    takes: dict[int, Take] = {}
-    live = batch
-
-    while True:
-        hidden = context.step(hooks, live, sampler.step)
-        frame, stop = model.next_frame(hidden, sampler, [prompt_of[i] for i in live])
-        for row, i in enumerate(live):
-            if (forced := requests[i].forced) is not None and sampler.step < len(forced):
-                frame[row], stop[row] = torch.tensor(forced[sampler.step]), False
-        sampler.remember(frame[:, 0])
-
-        for row, (i, codes, stopped) in enumerate(zip(live, frame.tolist(), stop.tolist(), strict=True)):
-            if i in takes:
+        for i, (*codes, stopped) in enumerate(torch.cat([frame, stop[:, None].to(frame)], 1).tolist()):
+            if (row := rows[i]).done:
                 continue
             if not stopped:
-                frames[i].append(codes)
-            if stopped or len(frames[i]) == budget[i]:
-                takes[i] = _take(model, requests[i], frames[i], stopped, int(sampler.redraws[row]))
-                on_finish(1)
-        if len(takes) == len(batch):
-            return takes
-        alive = [i not in takes for i in live]
-        if not keep_shape and not all(alive):
-            order = compacting_order(alive)
-            live, rows = [live[row] for row in order], torch.tensor(order, device=model.device)
-            context.keep(rows)
-            sampler.keep(rows)
-            frame = frame[rows]
-        context.inputs = model.embed(frame[:, None], sampler.step, [prompt_of[i] for i in live])
-        sampler.step += 1
+                row.frames.append(codes)
+            if stopped or len(row.frames) == row.budget:
+                row.done = True
+                finished[row.place] = self._take(row, bool(stopped), int(self._sampler.redraws[i]))
+        if all(row.done for row in rows):
+            self.rows = []
+            return finished
+        if finished and not keep_shape:
+            order = compacting_order([not row.done for row in rows])
+            self.rows, kept = [rows[i] for i in order], torch.tensor(order, device=model.device)
+            self._context.keep(kept)
+            self._sampler.keep(kept)
+            frame = frame[kept]
+        self._inputs = [self._embedded(frame[:, None])]
+        return finished
+
+    def _embedded(self, frames: Int[Tensor, "item 1 codebook"]) -> Tensor:
+        """The next inputs. Rows that joined together are at the same frame, and are embedded together."""
+        cohorts = defaultdict(list)
+        for i, row in enumerate(self.rows):
+            cohorts[row.step].append(i)
+            row.step += 1
+        parts = [
+            self._model.embed(
+                frames if len(cohorts) == 1 else frames[cohort], step, [self.rows[i].prompt for i in cohort]
+            )
+            for step, cohort in cohorts.items()
+        ]
+        return (
+            parts[0] if len(parts) == 1 else torch.cat(parts)[np.argsort(np.concatenate([*cohorts.values()]))]
+        )
+
+    def _take(self, row: _Row, stopped: bool, redraws: int) -> Take:
+        codes = (
+            torch.tensor(row.frames, dtype=torch.long).reshape(-1, len(self._model.codebook_sizes)).squeeze(1)
+        )
+        request = row.request
+        return Take(request.id, request.text, codes.numpy(), request.seed, not stopped, redraws=redraws)
 
 
-def _take(model: Backbone, request: Request, frames: list[list[int]], stopped: bool, redraws: int) -> Take:
-    codes = torch.tensor(frames, dtype=torch.long).reshape(-1, len(model.codebook_sizes)).squeeze(1)
-    return Take(request.id, request.text, codes.numpy(), request.seed, not stopped, redraws=redraws)
+class _Queue:
+    """The requests that wait, longest prompt first, and the batch that is running."""
+
+    def __init__(
+        self, model: Backbone, requests: Sequence[Request], sampling: Sampling, hooks: Hooks, max_rows: int
+    ) -> None:
+        self._model, self._requests, self._sampling, self._hooks = model, requests, sampling, hooks
+        self._max_rows = max_rows
+        texts = dict.fromkeys(request.text for request in requests)
+        lengths = {text: len(batching.checked_prompt(model, text)) for text in texts}
+        self._prompts = [lengths[request.text] for request in requests]
+        self._ends = [
+            min(n + r.max_frames, model.max_positions or 2**62)
+            for n, r in zip(self._prompts, requests, strict=True)
+        ]
+        self._bytes = [
+            batching.decoding_bytes(model, n, end - n)
+            for n, end in zip(self._prompts, self._ends, strict=True)
+        ]
+        self._order = sorted(range(len(requests)), key=lambda i: (-self._prompts[i], requests[i].text))
+        self._waiting = deque(self._order)
+        self._batch: _Batch | None = None
+        self._size = 0  # of the latest batch
+        self.unfinished = set(self._order)
+
+    def _next(self, count: int) -> dict[int, Request]:
+        return {(place := self._waiting.popleft()): self._requests[place] for _ in range(count)}
+
+    def step(self, keep_shape: bool) -> dict[int, Take]:
+        waiting = self._waiting
+        if not (self._batch and self._batch.rows):
+            self._batch = None  # so that its memory counts as free
+            places = next(batching.batches(self._model, waiting, self._bytes, self._max_rows))
+            self._size, longest = len(places), max(self._ends[place] for place in places)
+            self._batch = _Batch(self._model, self._sampling, self._hooks, self._next(self._size), longest)
+        elif waiting and not keep_shape:
+            count = min(self._batch.places_for(self._prompts[waiting[0]]), len(waiting))
+            if count and all(self._ends[waiting[i]] <= self._batch.longest for i in range(count)):
+                self._batch.admit(self._next(count))
+        finished = self._batch.step(keep_shape)
+        self.unfinished.difference_update(finished)
+        return finished
+
+    def shrink(self) -> bool:
+        """Start the running rows again in batches of half the size. Their noise makes them the same takes."""
+        self._batch, self._max_rows = None, self._size // 2
+        self._waiting = deque(place for place in self._order if place in self.unfinished)
+        return self._max_rows > 0
 
 
 def generate_batches(
@@ -135,20 +208,33 @@ def generate_batches(
     on_finish: Callable[[int], None] = lambda count: None,
     keep_shape: bool = False,
 ) -> Iterator[dict[int, Take]]:
-    """Each finished batch of takes, by their place in `requests`. Every text is checked first.
+    """Groups of finished takes, by their place in `requests`. Every text is checked first.
 
     With `keep_shape`, finished rows stay in the batch. It is meant for requests of one text.
     """
-    hooks = Hooks(model, edits)
-    texts = dict.fromkeys(request.text for request in requests)
-    lengths = {text: len(batching.checked_prompt(model, text)) for text in texts}
-    row_bytes = [batching.decoding_bytes(model, lengths[r.text], r.max_frames) for r in requests]
-    order = sorted(range(len(requests)), key=lambda i: (-lengths[requests[i].text], requests[i].text))
-    for batch in batching.batches(model, order, row_bytes, batch_size or _MAX_ROWS[model.device.type]):
-        pack = max(requests[i].max_frames for i in batch) >= _STEPS_WORTH_PACKING
-        with torch.inference_mode(), fast_linear(model.stack, model.head, pack=pack):
-            takes = _decode(model, requests, batch, sampling, hooks, on_finish, keep_shape)
+    queue = _Queue(model, requests, sampling, Hooks(model, edits), batch_size or _MAX_ROWS[model.device.type])
+    pack = max((request.max_frames for request in requests), default=0) >= _STEPS_WORTH_PACKING
+    while queue.unfinished:
+        takes: dict[int, Take] = {}
+        due = time.monotonic() + _HAND_OVER_S
+        try:
+            with torch.inference_mode(), fast_linear(*model.stepping_parts, pack=pack):
+                while (
+                    queue.unfinished
+                    and len(takes) < _HAND_OVER_TAKES
+                    and not (takes and time.monotonic() > due)
+                ):
+                    if finished := queue.step(keep_shape):
+                        takes |= finished
+                        on_finish(len(finished))
+        except torch.OutOfMemoryError:
+            if keep_shape or not queue.shrink():
+                raise UserError(
+                    f"{model.name} ran out of memory on {model.device}. Free some, or lower budget_s or "
+                    "batch_size."
+                ) from None
         for i, take in takes.items():
             own = (edit for edit in edits if not isinstance(edit, Edit) or edit.take in (None, i))
             take.edit_cut_short = any(len(take.frames) < edit.frames.stop for edit in own)
-        yield takes
+        if takes:
+            yield takes

@@ -65,6 +65,10 @@ def checked_window(frames: Any) -> range:
     return frames
 
 
+def _is_due(edit: Intervention, first: int, last: int) -> bool:
+    return edit.frames.start <= last and first < edit.frames.stop
+
+
 class Hooks:
     """The edits and taps of one engine call. A tap sees its point after any edit."""
 
@@ -79,6 +83,14 @@ class Hooks:
         if self._detour and (len(edits) > 1 or taps):
             raise UserError("An nnsight intervention runs alone. Do other edits and captures inside it.")
 
+    @property
+    def detours(self) -> bool:
+        return self._detour is not None
+
+    def acts_on(self, first: int, last: int) -> bool:
+        """Whether a pass that predicts these frames has anything to tap or edit."""
+        return bool(self._taps) or any(_is_due(edit, first, last) for _, edit in self._edits)
+
     def run(
         self,
         inputs: dict[str, Any],
@@ -92,13 +104,9 @@ class Hooks:
         """
         sites = Sites(torch.tensor(takes)[:, None].expand_as(frames), frames)
         first, last = int(frames.min()), int(frames.max())
-
-        def is_due(edit: Intervention) -> bool:
-            return edit.frames.start <= last and first < edit.frames.stop
-
-        if self._detour and is_due(self._detour):
+        if self._detour and _is_due(self._detour, first, last):
             return self._detour.forward(inputs, Sites(*(x.to(self._model.device) for x in sites)))
-        edits = [(point, edit) for point, edit in self._edits if is_due(edit)]
+        edits = [(point, edit) for point, edit in self._edits if _is_due(edit, first, last)]
         end = None if stop_after is None else Point(stop_after, OUTPUT)
         waiting = {*self._taps, *(point for point, _ in edits), *([end] if end else [])}
         waiting = {point for point in waiting if not end or point.layer <= end.layer}

@@ -4,8 +4,6 @@ No generator state is carried, so a take's noise cannot depend on its batch or i
 edited run shares its baseline's noise token for token.
 """
 
-import hashlib
-
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -14,17 +12,15 @@ _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
 
-def noise_key(text: str, seed: int) -> int:
-    digest = hashlib.blake2b(f"{seed}\0{text}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
-
-
 def _shift(x: Tensor, bits: int) -> Tensor:
     return (x >> bits) & ((1 << (64 - bits)) - 1)
 
 
 def gumbel(
-    keys: Int[Tensor, " item"], step: int, stream: int, tokens: Int[Tensor, "#item token"]
+    keys: Int[Tensor, " item"],
+    step: int | Int[Tensor, "item 1"],
+    stream: int,
+    tokens: Int[Tensor, "#item token"],
 ) -> Float[Tensor, "item token"]:
     counter = tokens + ((step << 32) | (stream << 24))
     x = keys[:, None] + counter * _GOLDEN

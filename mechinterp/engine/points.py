@@ -10,20 +10,20 @@ from torch.utils.hooks import RemovableHandle
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.errors import UserError, unknown
 
-OUTPUT, PATTERN, HEADS = "hook_resid_post", "attn.hook_pattern", "attn.hook_z"
+INPUT, OUTPUT, PATTERN, HEADS = "hook_resid_pre", "hook_resid_post", "attn.hook_pattern", "attn.hook_z"
 _ATTENTION = ("self_attn", "attn", "self_attention", "attention")
 _PROJECTION = ("o_proj", "c_proj", "out_proj", "dense")
 # For each place: the path from the block, as the names that families give to each step; and
 # whether it is that module's input.
 _PLACES: dict[str, tuple[tuple[tuple[str, ...], ...], bool]] = {
-    "hook_resid_pre": ((), True),
+    INPUT: ((), True),
     HEADS: ((_ATTENTION, _PROJECTION), True),
     "hook_attn_out": ((_ATTENTION, _PROJECTION), False),
     "hook_mlp_out": ((("mlp",),), False),
     OUTPUT: ((), False),
 }
 _ALIASES = {
-    "hook_in": "hook_resid_pre",
+    "hook_in": INPUT,
     "hook_out": OUTPUT,
     "attn.hook_out": "hook_attn_out",
     "mlp.hook_out": "hook_mlp_out",
@@ -60,8 +60,11 @@ def checked_layers(model: Backbone, layers: Sequence[int | str], place: str = OU
     return [point.layer for point in points]
 
 
-def attach(model: Backbone, point: Point, through: Callable[[Tensor], Tensor]) -> RemovableHandle:
-    """Pass the [item, position, ...] tensor at `point` through a function, on every forward pass."""
+def attach(model: Any, point: Point, through: Callable[[Tensor], Tensor]) -> RemovableHandle:
+    """Pass the [item, position, ...] tensor at `point` through a function, on every forward pass.
+
+    `model` is a backbone, or a flow model, whose `blocks` are its calls.
+    """
     (path, is_input), module = _PLACES[point.place], model.blocks[point.layer]
     for names in path:
         children = dict(module.named_children())

@@ -1,12 +1,13 @@
 """From a take's frames to its audio or its text."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from jaxtyping import Float
 
-from mechinterp.backbones.protocol import Backbone
+from mechinterp.backbones.protocol import Backbone, autoregressive
 from mechinterp.engine.hooks import Intervention
 from mechinterp.engine.teacher import checked_frames, teacher_force
 from mechinterp.take import Take
@@ -21,8 +22,11 @@ def render(
     while sampling reaches them only if it is given here too.
     """
     hidden = None
-    if model.vocodes_hidden:
-        (capture,) = teacher_force(model, [take], edits=edits, final=True)
+    if autoregressive(model).vocodes_hidden:
+        read = take
+        if model.vocodes_stop and not take.hit_cap:
+            read = replace(take, frames=np.append(take.frames, int(model.stop_ids[0])))
+        (capture,) = teacher_force(model, [read], edits=edits, final=True)
         hidden = capture.final
     with torch.no_grad():
         return model.decode(checked_frames(model, take), model.prompt(take.text), hidden)

@@ -6,6 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechinterp.backbones.protocol import Prompt
 from mechinterp.engine.noise import gumbel
 from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling
@@ -31,7 +32,9 @@ def candidates(
         # With top-k, the nucleus is a share of what top-k left, so all of that must be in view.
         whole = dropped[:, -1] if top_k else None
         if sampling.top_p < 1:
-            total = (values if top_k else logits / temperature).logsumexp(1, keepdim=True)
+            total = (values if top_k and not sampling.top_p_of_all else logits / temperature).logsumexp(
+                1, keepdim=True
+            )
             shares = (values - total).exp()
             dropped = dropped | (shares.cumsum(1) - shares >= sampling.top_p)
         if sampling.min_p:
@@ -42,43 +45,58 @@ def candidates(
 
 
 class Sampler:
-    """The sampling state of a batch: each row's noise key, and the tokens that it has used."""
+    """The sampling state of a batch: each row's noise key, its frame, and the tokens that it has used."""
 
     def __init__(
-        self,
-        sampling: Sampling,
-        keys: Sequence[int],
-        penalised: Sequence[Sequence[int]],
-        device: torch.device,
+        self, sampling: Sampling, device: torch.device, early_stop_ids: Int[Tensor, " token"] | None = None
     ) -> None:
-        self.sampling = sampling
-        self.step = 0
-        self.redraws = torch.zeros(len(keys), dtype=torch.long, device=device)
-        self._keys = torch.tensor(keys, device=device)
-        self._penalised = penalised
+        self.sampling, self._early_stop_ids = sampling, early_stop_ids
+        self._state = torch.zeros(0, 4 + _RECENT, dtype=torch.long, device=device)
         self._seen: Tensor | None = None
-        self._recent = torch.full((len(keys), _RECENT), -1, device=device)
+        self._unseen: list[Sequence[int]] = []  # the penalised ids of rows that `_seen` lacks so far
+
+    def _set_state(self, state: Int[Tensor, "item field"]) -> None:
+        self._state = state
+        self._keys, self._steps, self._min_frames, self.redraws = state[:, :4].T
+        self._recent = state[:, 4:]
+
+    def add(self, keys: Sequence[int], prompts: Sequence[Prompt]) -> None:
+        rows = [
+            [key, 0, prompt.min_frames, 0] + [-1] * _RECENT for key, prompt in zip(keys, prompts, strict=True)
+        ]
+        self._set_state(torch.cat([self._state, self._state.new_tensor(rows)]))
+        if self.sampling.repetition_penalty != 1:
+            self._unseen += [prompt.penalised for prompt in prompts]
 
     def keep(self, rows: Int[Tensor, " item"]) -> None:
-        self._keys, self._recent = self._keys[rows], self._recent[rows]
-        self.redraws = self.redraws[rows]
+        self._set_state(self._state[rows])
         if self._seen is not None:
             self._seen = self._seen[rows]
 
+    @property
+    def step(self) -> int:
+        return int(self._steps[0])
+
     def first(self, logits: Float[Tensor, "item token"]) -> Int[Tensor, " item"]:
         logits = self.penalise(logits.float())
+        if (ids := self._early_stop_ids) is not None:
+            early = (self._steps < self._min_frames)[:, None]
+            logits = logits.index_copy(1, ids, logits[:, ids].masked_fill(early, -torch.inf))
         token = self.further(logits, 0, self.sampling)
         if (threshold := self.sampling.repetition_aware) is not None:
             again = (1 + (self._recent == token[:, None]).sum(1)).double() / _RECENT > threshold
+            if self.sampling.redraw_differs:
+                logits = logits.scatter(1, token[:, None], -torch.inf)
             token = torch.where(again, self._from_all(logits, _REDRAW_STREAM), token)
             self.redraws += again
         return token
 
     def remember(self, token: Int[Tensor, " item"]) -> None:
-        """Note the token that each row really used, which may have been forced on it."""
-        self._recent[:, self.step % _RECENT] = token
+        """End the step with the token that each row really used, which may have been forced on it."""
+        self._recent.scatter_(1, self._steps[:, None] % _RECENT, token[:, None])
         if self._seen is not None:
             self._seen.scatter_(1, token[:, None], True)
+        self._steps += 1
 
     def further(
         self, logits: Float[Tensor, "item token"], codebook: int, sampling: Sampling
@@ -87,10 +105,10 @@ class Sampler:
         best = logits.amax(1)
         if not best.isfinite().all():
             raise UserError(
-                f"The model's logits are NaN or infinite at frame {self.step}. "
+                f"The model's logits are NaN or infinite at frame {int(self._steps[~best.isfinite()][0])}. "
                 "Check its weights and any edit, or try float32."
             )
-        if sampling.temperature == 0:
+        if sampling.temperature == 0 or self.sampling.temperature == 0:
             return logits.argmax(1)
         if sampling.top_k or sampling.top_p < 1 or sampling.min_p:
             return self._pick(*candidates(logits, sampling), stream=2 * codebook)
@@ -100,17 +118,19 @@ class Sampler:
         penalty = self.sampling.repetition_penalty
         if penalty == 1:
             return logits
-        if self._seen is None:
-            self._seen = torch.zeros_like(logits, dtype=torch.bool)
-            for row, ids in enumerate(self._penalised):
-                self._seen[row, list(ids)] = True
+        if self._unseen:
+            new = torch.zeros_like(logits[: len(self._unseen)], dtype=torch.bool)
+            for row, ids in enumerate(self._unseen):
+                new[row, list(ids)] = True
+            self._seen, self._unseen = new if self._seen is None else torch.cat([self._seen, new]), []
+        assert self._seen is not None
         used = logits[self._seen]
         return logits.masked_scatter(self._seen, torch.where(used < 0, used * penalty, used / penalty))
 
     def _pick(
         self, values: Float[Tensor, "item kept"], ids: Int[Tensor, "item kept"], stream: int
     ) -> Int[Tensor, " item"]:
-        winner = (values + gumbel(self._keys, self.step, stream, ids)).argmax(1, keepdim=True)
+        winner = (values + gumbel(self._keys, self._steps[:, None], stream, ids)).argmax(1, keepdim=True)
         return ids.gather(1, winner)[:, 0]
 
     def _from_all(self, logits: Float[Tensor, "item token"], codebook: int) -> Int[Tensor, " item"]:

@@ -77,6 +77,9 @@ class CtcRecogniser:
         posteriors = self.posteriors(audio)
         return self.transcribe(posteriors), self.find_words(posteriors, item)
 
+    def transcript(self, audio: Float[np.ndarray, " sample"]) -> str:
+        return self.transcribe(self.posteriors(audio))
+
     def find_words(self, posteriors: Float[np.ndarray, "frame symbol"], item: Item) -> list[Word] | None:
         if not self.counts_by_sound:
             return None

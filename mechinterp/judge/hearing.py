@@ -6,8 +6,9 @@ import numpy as np
 from jaxtyping import Float
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.fft import rfft
-from scipy.signal import get_window, resample_poly
+from scipy.signal import get_window
 
+from mechinterp.arrays import resampled
 from mechinterp.stimuli import Item
 
 if TYPE_CHECKING:
@@ -37,6 +38,9 @@ class Judge(Protocol):
         self, audio: Float[np.ndarray, " sample"], item: Item, method: str = "default"
     ) -> tuple[str, list[Word] | None]:
         """The transcript, and the words found by sound if this judge can do that."""
+
+    def transcript(self, audio: Float[np.ndarray, " sample"]) -> str:
+        """What is said in English speech, with no item in mind."""
 
 
 def load_judge(name: str, device: "str | torch.device | None" = None) -> Judge:
@@ -69,6 +73,14 @@ def spectral_flatness(audio: Float[np.ndarray, " sample"], method: str = "defaul
     return float((np.concatenate(geometric) / level)[counted].mean())
 
 
+def _rms(audio: Float[np.ndarray, " sample"]) -> float:
+    return float(np.sqrt(np.einsum("i,i", audio, audio, dtype=np.float64) / max(len(audio), 1)))
+
+
+def is_audible(audio: Float[np.ndarray, " sample"], rate: int) -> bool:
+    return len(audio) / rate >= _MIN_DURATION_S and _rms(audio) >= _MIN_RMS
+
+
 def hear(
     judge: Judge,
     audio: Float[np.ndarray, " sample"],
@@ -77,18 +89,14 @@ def hear(
     method: str = "default",
 ) -> dict[str, Any]:
     """`transcript`, `words` (None unless counted by sound), `duration_s`, `rms`, `spectral_flatness`."""
-    duration = len(audio) / rate
-    rms = float(np.sqrt(np.einsum("i,i", audio, audio, dtype=np.float64) / max(len(audio), 1)))
     flatness = spectral_flatness(audio, method)
     transcript, words = "", None
-    if duration >= _MIN_DURATION_S and rms >= _MIN_RMS:
-        if rate != judge.sample_rate:
-            audio = resample_poly(audio, judge.sample_rate, rate)
-        transcript, words = judge.hear(audio.astype(np.float32, copy=False), item, method)
+    if is_audible(audio, rate):
+        transcript, words = judge.hear(resampled(audio, rate, judge.sample_rate), item, method)
     return {
         "transcript": transcript,
         "words": words,
-        "duration_s": duration,
-        "rms": rms,
+        "duration_s": len(audio) / rate,
+        "rms": _rms(audio),
         "spectral_flatness": flatness,
     }

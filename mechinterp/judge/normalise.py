@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import regex
+from rapidfuzz.distance import Levenshtein
 
 _WORD = regex.compile(r"[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[\p{L}\p{M}\p{N}]+(?:'[\p{L}\p{M}]+)*")
 _PAPER_WORD = regex.compile(r"[a-z0-9,]+")
@@ -52,3 +53,8 @@ def paper_words_of(text: str) -> list[str]:
 def is_unspaced(word: str) -> bool:
     """True for scripts that put no space between words."""
     return _UNSPACED.search(word) is not None
+
+
+def word_error_rate(heard: str, reference: str) -> float:
+    wanted = words_of(reference)
+    return Levenshtein.distance(words_of(heard), wanted) / max(len(wanted), 1)

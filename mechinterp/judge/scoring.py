@@ -20,7 +20,8 @@ MEASUREMENTS = ("duration_s", "rms", "spectral_flatness", "duration_ratio", "fra
 
 
 def _row(take: Mapping[str, Any], item: Item) -> dict[str, Any]:
-    heard = take.get("heard")
+    words = take.get("words")
+    heard = None if words is None else [word for word, *_ in words]
     return {
         "condition": "",
         "judge": "",
@@ -42,7 +43,7 @@ def score_takes(
     """Count and label takes.
 
     Each has `model`, `architecture`, `take_id`, `item_id`, `seed` and `transcript`, and may have
-    `condition`, `judge`, `hit_cap`, `heard` (the words found by sound) and the `MEASUREMENTS`.
+    `condition`, `judge`, `hit_cap`, `words` (as a hearing has them) and the `MEASUREMENTS`.
     """
     table = pd.DataFrame([_row(take, items[take["item_id"]]) for take in takes])
     table = table.astype(dict.fromkeys(MEASUREMENTS, float))

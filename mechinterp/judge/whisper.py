@@ -27,6 +27,10 @@ class WhisperRecogniser:
     def hear(
         self, audio: Float[np.ndarray, " sample"], item: Item, method: str = "default"
     ) -> tuple[str, None]:
+        # The built-in items are English; for a user's own, Whisper detects the language.
+        return self.transcript(audio, None if item.set == "custom" else "en"), None
+
+    def transcript(self, audio: Float[np.ndarray, " sample"], language: str | None = "en") -> str:
         # Past 30 s, Whisper moves through the clip by its own timestamps.
         long = len(audio) > self.processor.feature_extractor.n_samples
         inputs = self.processor(
@@ -39,8 +43,7 @@ class WhisperRecogniser:
         ).to(self.device)
         options = {}
         if getattr(self.model.generation_config, "is_multilingual", False):
-            # The built-in items are English; for a user's own, Whisper detects the language.
-            options = {"task": "transcribe", "language": None if item.set == "custom" else "en"}
+            options = {"task": "transcribe", "language": language}
         with quiet(), fast_linear(self.model):
             tokens = self.model.generate(**inputs, return_timestamps=long, **options)
-            return self.processor.batch_decode(tokens, skip_special_tokens=True)[0].strip(), None
+            return self.processor.batch_decode(tokens, skip_special_tokens=True)[0].strip()

@@ -1,12 +1,12 @@
 """Plain-text summaries for stdout."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from mechinterp.analysis.result import Result
-from mechinterp.analysis.selection import ARMS, main_set
+from mechinterp.analysis.selection import ARMS, baseline, main_set
 from mechinterp.report import wording
 
 _PANEL_TABLES = (
@@ -26,7 +26,7 @@ def table_text(table: pd.DataFrame) -> str:
 
 
 def _rates(rates: pd.DataFrame) -> str:
-    rows = rates[(rates.condition.isna() | (rates.condition == "")) & (rates["set"] == main_set(rates))]
+    rows = baseline(rates[rates["set"] == main_set(rates)])
     rows = rows[rows.family.isin(ARMS.values())].replace({"family": {v: k for k, v in ARMS.items()}})
     if rows.empty:
         return ""
@@ -36,39 +36,36 @@ def _rates(rates: pd.DataFrame) -> str:
 
 
 def run_text(summary: Mapping[str, Any], tables: Mapping[str, pd.DataFrame]) -> str:
-    findings = [
-        f"{title}: {wording.finding(name, summary[name])}"
-        for name, title in wording.TITLES.items()
-        if name in summary
-    ]
     rates = _rates(tables["behavior"]) if "behavior" in tables else ""
     parts = [
         f"Model: {summary['model']}",
         rates,
-        "\n".join(findings),
+        "\n".join(wording.findings(summary)),
         " ".join(wording.cautions(summary)),
     ]
     return "\n\n".join(part for part in parts if part)
 
 
+def _findings_and_tables(result: Result, names: Sequence[str]) -> str:
+    tables = [f"{name}\n{table_text(result.tables[name])}" for name in names if name in result.tables]
+    return "\n\n".join(
+        ["\n".join([*wording.findings(result.summary), *wording.cautions(result.summary)]), *tables]
+    )
+
+
 def panel_text(result: Result) -> str:
-    head = result.summary["panel"]
-    lines = [f"Panel: {wording.finding('panel', head)}"]
-    if "widest_interval" in head:
-        widest = head["widest_interval"]
-        lines += [
-            f"Checkpoints: {head['checkpoints']}. Architectures: {head['architectures']}.",
-            f"Mean checkpoint gap: {wording.estimate(head['checkpoint_mean'], 'gap', ' points')}; "
-            f"sign test p = {wording.cell(head['sign_test_p'])}.",
-            f"Widest interval ({widest['construction']}): {wording.estimate(widest, 'gap', ' points')}.",
-        ]
-    others = {name: part for name, part in result.summary.items() if name != "panel"}
-    lines += [
-        f"{wording.TITLES.get(name, name.capitalize())}: {wording.finding(name, part)}"
-        for name, part in others.items()
-    ]
-    tables = [f"{name}\n{table_text(result.tables[name])}" for name in _PANEL_TABLES if name in result.tables]
-    return "\n\n".join(["\n".join([*lines, *wording.cautions(result.summary)]), *tables])
+    return _findings_and_tables(result, _PANEL_TABLES)
+
+
+def flow_text(result: Result) -> str:
+    return _findings_and_tables(result, ("flow_scores", "flow_resources", "flow_summary"))
+
+
+def doctor_text(checks: pd.DataFrame) -> str:
+    marks = checks.passed.map({True: "ok", False: "FAILED"}).fillna("skipped")
+    return "\n".join(
+        f"{mark:8}{row.check}: {row.detail}" for mark, row in zip(marks, checks.itertuples(), strict=True)
+    )
 
 
 def gate_text(table: pd.DataFrame) -> str:

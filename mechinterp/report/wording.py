@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 TITLES = {
+    "panel": "Panel",
+    "hierarchical": "Hierarchical model",
     "behavior": "Counting",
     "extension": "Extension to k = 128",
     "period": "Period ladder",
@@ -16,12 +18,21 @@ TITLES = {
     "punctuation": "Punctuation",
     "decoding": "Decoding",
     "likelihood": "Likelihood",
+    "capacity": "Rank across checkpoints",
+    "retention": "Probes across checkpoints",
+    "q": "q across checkpoints",
+    "inside": "States across checkpoints",
     "rank": "Effective rank",
     "jacobian": "Per-repetition map",
     "probe": "Probes",
     "flatness": "Attention flatness",
     "pointing": "Pointing heads",
     "patching": "Patching",
+    "counting": "Known copies",
+    "vocabulary": "Vocabulary",
+    "flow_scores": "Scores",
+    "flow_updates": "Block calls",
+    "flow_removal": "Call removal",
 }
 # The summary key of a section's headline estimate, and how to introduce it.
 _ESTIMATES = {
@@ -82,6 +93,15 @@ def finding(name: str, summary: Mapping[str, Any]) -> str:
             f"repeated takes and {summary['control_exact']} of {summary['control_n']} controls were "
             f"exact: a gap of {estimate(summary, 'gap', ' points')}"
         )
+    elif name == "panel" and "widest_interval" in summary:
+        widest = summary["widest_interval"]
+        text += (
+            f". Checkpoints: {summary['checkpoints']}. Architectures: {summary['architectures']}. The gap is "
+            f"{estimate(widest, 'gap', ' points')} by the widest interval ({widest['construction']}); the "
+            "mean "
+            f"checkpoint gap is {estimate(summary['checkpoint_mean'], 'gap')}, sign test p = "
+            f"{cell(summary['sign_test_p'])}"
+        )
     elif name in _ESTIMATES and not is_missing(summary.get(_ESTIMATES[name][0])):
         key, label = _ESTIMATES[name]
         text += f" ({label}: {estimate(summary, key)})"
@@ -95,6 +115,14 @@ def finding(name: str, summary: Mapping[str, Any]) -> str:
     if summary.get("reason"):
         text += f"; {summary['reason']}"
     return f"{text[0].upper()}{text[1:]}."
+
+
+def findings(summary: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{title}: {finding(name, part)}"
+        for name, title in TITLES.items()
+        if isinstance(part := summary.get(name), Mapping) and "verdict" in part
+    ]
 
 
 def cautions(summary: Mapping[str, Any]) -> list[str]:

@@ -1,5 +1,6 @@
 """Reading and writing clips."""
 
+import io
 import re
 from pathlib import Path
 
@@ -7,8 +8,9 @@ import numpy as np
 import soundfile
 from jaxtyping import Float
 
+from mechinterp.arrays import resampled
 from mechinterp.errors import UserError
-from mechinterp.store.atomic import replacing
+from mechinterp.store.atomic import write_bytes
 
 SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
 MAX_CLIP_S = 3600
@@ -53,9 +55,14 @@ def read_clip(path: Path) -> tuple[Float[np.ndarray, " sample"], int]:
         return audio[:filled], file.samplerate
 
 
+def read_clip_at(path: Path, rate: int) -> Float[np.ndarray, " sample"]:
+    return resampled(*read_clip(path), rate)
+
+
 def write_clip(path: Path, audio: Float[np.ndarray, " sample"], rate: int) -> None:
     """16-bit FLAC. Audio that is not finite is stored as silence, so it is judged empty."""
     if not len(audio) or not np.isfinite(audio).all():
         audio = np.zeros(max(len(audio), 1), np.float32)  # FLAC cannot hold no samples
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        soundfile.write(file, np.clip(audio, -1, 1), rate, "PCM_16", format="FLAC")
+    encoded = io.BytesIO()  # soundfile would swallow a full disk's error
+    soundfile.write(encoded, np.clip(audio, -1, 1), rate, "PCM_16", format="FLAC")
+    write_bytes(path, encoded.getvalue())

@@ -1,21 +1,24 @@
 """A run folder. Each finished batch is one file that never changes, so workers need no locks."""
 
+import errno
 import hashlib
 import json
 import math
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from filelock import FileLock, Timeout
 
 from mechinterp.errors import UserError
 from mechinterp.store import atomic, tables
 from mechinterp.store.version import FORMAT_VERSION, require_readable
 
-_FORMAT = "mechinterp-run"
+_LOCK = ".lock"
 Records = dict[str, dict[str, Any]]  # by take id
 
 
@@ -39,17 +42,23 @@ def as_json(value: Any) -> str:
     return json.dumps(plain(value), indent=2, ensure_ascii=False) + "\n"
 
 
-def _read_json(path: Path, remedy: str = "") -> Any:
+def read_json(path: Path, remedy: str = "") -> Any:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}). {remedy}".strip()) from error
 
 
+class FolderInUseError(UserError):
+    """Another process holds the folder's lock."""
+
+
 class RunFolder:
+    format, index, kind = "mechinterp-run", "study.json", "run"
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.study_path = self.path / "study.json"
+        self.study_path = self.path / self.index
         self.report_path = self.path / "report.html"
 
     def require_ours_and_writable(self) -> None:
@@ -61,23 +70,46 @@ class RunFolder:
             raise UserError(
                 f"Cannot write to {self.path}: {error.strerror}. Choose another --out."
             ) from error
+        # Listed first, since another shard may be starting the folder at this moment.
+        present = list(self.path.iterdir()) if self.path.exists() else []
         if self.study_path.exists():
             self.read_study()
-        elif self.path.exists() and not all(map(atomic.is_partial, self.path.iterdir())):
-            raise UserError(f"{self.path} holds other files and is not a run. Choose another --out.")
+        elif not all(atomic.is_partial(path) or path.name == _LOCK for path in present):
+            raise UserError(f"{self.path} holds other files and is not a {self.kind}. Choose another --out.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """One command at a time. The system frees the lock when its holder dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as held:
+            try:
+                held.enter_context(
+                    FileLock(
+                        self.path.resolve() / _LOCK, timeout=0, is_singleton=True, fallback_to_soft=False
+                    )
+                )
+            except Timeout:
+                raise FolderInUseError(
+                    f"Another command is working in {self.path}. Wait for it, or choose another --out."
+                ) from None
+            except OSError as error:
+                # Some cluster file systems have no locks. Files are still written whole or not at all.
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
+            yield
 
     def read_study(self) -> dict[str, Any]:
         if not self.study_path.is_file():
-            raise UserError(f"{self.path} is not a run folder: it has no study.json.")
-        study = _read_json(self.study_path)
-        if not isinstance(study, dict) or study.get("format") != _FORMAT:
+            raise UserError(f"{self.path} is not a {self.kind} folder: it has no {self.index}.")
+        study = read_json(self.study_path)
+        if not isinstance(study, dict) or study.get("format") != self.format:
             raise UserError(f"{self.study_path} was not written by mechinterp.")
         require_readable(self.study_path, study["format_version"])
         return study
 
     def write_study(self, study: dict[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        stamp = {"format": _FORMAT, "format_version": FORMAT_VERSION}
+        stamp = {"format": self.format, "format_version": FORMAT_VERSION}
         atomic.write_text(self.study_path, as_json(stamp | study))
         atomic.remove_abandoned(self.path)
 
@@ -100,7 +132,7 @@ class RunFolder:
     def records(self, kind: str) -> Records:
         merged: Records = {}
         for path in sorted((self.path / kind).glob("*.json")):
-            merged |= _read_json(path, "Delete it, and run again to redo that batch.")
+            merged |= read_json(path, "Delete it, and run again to redo that batch.")
         return merged
 
     def states_files(self) -> list[Path]:
@@ -108,6 +140,9 @@ class RunFolder:
 
     def new_states_file(self, take_ids: Iterable[str]) -> Path:
         return self.file("states", f"{digest(sorted(take_ids))}.h5")
+
+    def write_file(self, name: str, content: bytes, durable: bool = True) -> None:
+        atomic.write_bytes(self.file(name), content, durable)
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
         atomic.write_text(self.file(f"{name}.csv"), tables.as_csv(table))
@@ -131,8 +166,16 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any]:
         path = self.path / "results" / "summary.json"
-        return _read_json(path, "Delete it, and analyze again.") if path.exists() else {}
+        return read_json(path, "Delete it, and analyze again.") if path.exists() else {}
 
     def results(self) -> dict[str, pd.DataFrame]:
-        paths = (self.path / "results" / f"{name}.csv" for name in self.summary().get("tables", ()))
-        return {path.stem: tables.read_result(path) for path in paths if path.exists()}
+        return read_results(self.path / "results")[0] if self.summary() else {}
+
+
+def read_results(folder: Path) -> tuple[dict[str, pd.DataFrame], dict[str, Any]]:
+    """The tables that a folder's summary.json lists, and that summary."""
+    summary = read_json(folder / "summary.json")
+    if not isinstance(summary, dict) or "tables" not in summary:
+        raise UserError(f"{folder / 'summary.json'} was not written by mechinterp.")
+    paths = (folder / f"{name}.csv" for name in summary["tables"])
+    return {path.stem: tables.read_result(path) for path in paths if path.exists()}, summary

@@ -4,7 +4,8 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _FLAGS = dict.fromkeys(("true", "yes", "y", "t", "1"), True) | dict.fromkeys(
     ("false", "no", "n", "f", "0", ""), False
 )
+_NAMES = ("model", "architecture", "template", "take_id", "utterance")  # text, even if they look like numbers
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
 
 
@@ -38,6 +40,7 @@ class Row(dict[str, str]):
     """One line's cells by column name. A column that the file lacks reads as empty."""
 
     where = ""  # the file and line, for messages
+    folder = Path()  # that paths in the file start from
 
     def __missing__(self, column: str) -> str:
         return ""
@@ -64,34 +67,42 @@ class Row(dict[str, str]):
             raise self.fault(f"{column} must be a plain whole number, not {self[column]!r}.")
         return int(match[1])
 
+    def file(self, column: str) -> Path:
+        if not (path := self.folder / Path(self[column].replace("\\", "/")).expanduser()).is_file():
+            raise self.fault(f"there is no {column} file {str(path)!r}.")
+        return path
+
     def flag(self, column: str) -> bool:
         if self[column].lower() not in _FLAGS:
             raise self.fault(f"{column} must be true or false, not {self[column]!r}.")
         return _FLAGS[self[column].lower()]
 
 
-def _column_name(cell: str) -> str:
-    return re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cell.strip())).lower()
+def _column_name(cell: str, aliases: Mapping[str, str]) -> str:
+    name = re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cell.strip())).lower()
+    return aliases.get(name, name)
 
 
-def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[int, str]:
+def _find_header(
+    path: Path, text: str, required: Sequence[str], named: Callable[[str], str]
+) -> tuple[int, str]:
     """The number of lines above the header, and the separator that it uses."""
     for above, line in enumerate(islice(io.StringIO(text), _LINES_ABOVE_HEADER)):
         for separator in ",;\t|":
             cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
-            if set(required) <= set(map(_column_name, cells)):
+            if set(required) <= set(map(named, cells)):
                 return above, separator
     raise UserError(f"{path} needs a header row with these columns: {', '.join(required)}.")
 
 
-def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:
+def read_rows(path: Path, required: Sequence[str], aliases: Mapping[str, str] | None = None) -> Iterator[Row]:
     """Every cell stays text, "NA" included. Titles, empty rows and repeated headers are skipped."""
-    text = read_text(path)
-    above, separator = _find_header(path, text, required)
+    text, named = read_text(path), partial(_column_name, aliases=aliases or {})
+    above, separator = _find_header(path, text, required, named)
     lines = islice(io.StringIO(text), above, None)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     try:
-        header = [_column_name(cell) for cell in next(reader)]
+        header = [named(cell) for cell in next(reader)]
         if twice := [name for name in header if name and header.count(name) > 1]:
             raise UserError(f"{path} has two columns named {twice[0]!r}.")
         while not header[-1]:
@@ -99,8 +110,8 @@ def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:
         for cells in reader:
             cells = [_unescaped(cell.strip()) for cell in cells]
             row = Row(zip(header, cells, strict=False))
-            row.where = f"{path}, line {above + reader.line_num}"
-            if not any(cells) or all(_column_name(row[name]) == name for name in required):
+            row.where, row.folder = f"{path}, line {above + reader.line_num}", path.parent
+            if not any(cells) or all(named(row[name]) == name for name in required):
                 continue
             if any(cells[len(header) :]):
                 raise row.fault(f"more cells than columns. Quote any text that holds {separator!r}.")
@@ -139,7 +150,7 @@ def read_result(path: Path) -> "pd.DataFrame":
     """A table that `as_csv` wrote."""
     import pandas as pd
 
-    table = pd.read_csv(path, keep_default_na=False, na_values=[""])
+    table = pd.read_csv(path, keep_default_na=False, na_values=[""], dtype=dict.fromkeys(_NAMES, str))
     for column in table.select_dtypes(exclude=["number", "bool"]):
         table[column] = table[column].map(lambda x: _unescaped(x) if isinstance(x, str) else x)
     return table

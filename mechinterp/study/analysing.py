@@ -4,7 +4,7 @@ import pandas as pd
 
 from mechinterp.analysis.behavior import behavior
 from mechinterp.analysis.capacity import capacity
-from mechinterp.analysis.contraction import contraction, plan_windows
+from mechinterp.analysis.contraction import contraction
 from mechinterp.analysis.count_probes import count_probes
 from mechinterp.analysis.flatness import flatness_analysis
 from mechinterp.analysis.likelihood import likelihood
@@ -15,8 +15,8 @@ from mechinterp.analysis.selection import flagged
 from mechinterp.errors import UserError
 from mechinterp.store.states import States
 from mechinterp.study.progress import note
-from mechinterp.study.repetition_maps import measure_windows
-from mechinterp.study.run import Run
+from mechinterp.study.repetition_maps import measured_maps
+from mechinterp.study.run import Run, stage
 from mechinterp.study.settings import STATE_ANALYSES
 
 
@@ -35,6 +35,7 @@ def _likelihood(run: Run) -> Result:
     return likelihood(cross_entropies(model, run.items.values()), run.study.method)
 
 
+@stage
 def analyze(run: Run) -> None:
     study, method = run.study, run.study.method
     takes, copies = flagged(run.takes, run.plan["deaf_to"]), run.copies
@@ -55,10 +56,13 @@ def analyze(run: Run) -> None:
                 result.add(name, flatness_analysis(takes, states, run.items, method))
                 result.add("pointing", pointing(takes, states, run.items, copies))
             elif name == "jacobian":
-                words = copies if study.q_windows == "words" else None
-                plan = plan_windows(takes, method, words, study.q_cells == "headline")
-                result.add(name, contraction(measure_windows(run, plan), method))
+                result.add(name, contraction(measured_maps(run), method))
             else:
                 result.add(name, _likelihood(run))
-    about = {"model": study.name, "method": method, "past_limit": sorted(run.plan["past_limit"])}
+    about = {
+        "model": study.name,
+        "method": method,
+        "covers": run.coverage,
+        "past_limit": sorted(run.plan["past_limit"]),
+    }
     run.folder.write_results(result.tables, about | result.summary)

@@ -8,20 +8,28 @@ from typing import Any, cast
 
 import torch
 from jaxtyping import Float
-from pydantic import ValidationError
 from torch import Tensor
 
-from mechinterp.backbones.protocol import Backbone
+from mechinterp.backbones.protocol import Backbone, Line, Model, Synthesiser, autoregressive
 from mechinterp.compute.device import dtype_name
+from mechinterp.engine.batching import checked_text
 from mechinterp.engine.decode import Request, generate_batches
 from mechinterp.engine.hooks import Intervention
-from mechinterp.engine.noise import noise_key
 from mechinterp.engine.points import PATTERN, checked_layers
+from mechinterp.engine.render import render
 from mechinterp.engine.teacher import teacher_force
-from mechinterp.errors import UserError, invalid
-from mechinterp.sampling import Sampling
+from mechinterp.errors import UserError
+from mechinterp.sampling import Sampling, noise_key
 from mechinterp.store.states import writing_states
 from mechinterp.take import Take
+
+
+def _listed(texts: str | Iterable[str], seeds: int | Iterable[int]) -> tuple[list[str], list[int]]:
+    texts = [texts] if isinstance(texts, str) else list(texts)
+    seeds = list(seeds) if isinstance(seeds, Iterable) else [seeds]
+    if not all(isinstance(seed, Integral) for seed in seeds) or len(set(seeds)) < len(seeds):
+        raise UserError(f"seeds must be distinct whole numbers, not {seeds}.")
+    return [checked_text(text) for text in texts], [int(seed) for seed in seeds]
 
 
 def generate(
@@ -39,22 +47,17 @@ def generate(
     `max_frames` is one budget, or one for each text. Sampling follows the checkpoint unless
     `sampling` replaces it, or keywords such as `temperature=0` or `top_p=0.9` change it.
     """
-    texts = [texts] if isinstance(texts, str) else list(texts)
-    seeds = list(seeds) if isinstance(seeds, Iterable) else [seeds]
+    texts, seeds = _listed(texts, seeds)
+    autoregressive(model)
     budgets = list(max_frames) if isinstance(max_frames, Iterable) else [max_frames] * len(texts)
     if len(budgets) != len(texts):
         raise UserError(f"max_frames has {len(budgets)} budgets for {len(texts)} texts.")
     if not all(isinstance(budget, Integral) and budget > 0 for budget in budgets):
         raise UserError(f"max_frames must be whole numbers from 1 up, not {max_frames}.")
-    if not all(isinstance(seed, Integral) for seed in seeds) or len(set(seeds)) < len(seeds):
-        raise UserError(f"seeds must be distinct whole numbers, not {seeds}.")
-    try:
-        sampling = (sampling or model.sampling).updated(**changes)
-    except ValidationError as error:
-        raise invalid(error, Sampling.model_fields) from None
+    sampling = (sampling or model.sampling).updated(**changes)
     # The text's digest keeps ids from separate calls apart, so they can share a states file.
     requests = [
-        Request(f"{i}-{noise_key(text, 0) % 16**6:06x}_s{seed}", text, int(seed), int(budget))
+        Request(f"{i}-{noise_key(text, 0) % 16**6:06x}_s{seed}", text, seed, int(budget))
         for i, (text, budget) in enumerate(zip(texts, budgets, strict=True))
         for seed in seeds
     ]
@@ -62,6 +65,38 @@ def generate(
     for batch in generate_batches(model, requests, sampling, edits, batch_size):
         takes |= batch
     return [takes[i] for i in range(len(requests))]
+
+
+def speak(
+    model: Model,
+    texts: str | Iterable[str],
+    seeds: int | Iterable[int] = (0,),
+    seconds: float | None = None,
+    max_frames: int = 2048,
+    **changes: Any,
+) -> list[Any]:
+    """Audio at `model.sample_rate` from any model, in the order of `generate`; a `text:` model gives text.
+
+    `seconds` sets the duration of a flow model, and `max_frames` the budget of an autoregressive one.
+    """
+    if seconds is not None and not (isinstance(model, Synthesiser) and model.takes_duration):
+        raise UserError(f"{model.name} cannot be given a duration.")
+    if seconds is not None and not 0 < seconds < float("inf"):
+        raise UserError(f"seconds must be above 0, not {seconds}.")
+    if not isinstance(model, Synthesiser):
+        backbone = autoregressive(model)
+        return [render(backbone, take) for take in generate(backbone, texts, seeds, max_frames, **changes)]
+    texts, seeds = _listed(texts, seeds)
+    for text in texts:
+        if reason := model.too_long(text):
+            raise UserError(f"The text starting {text[:40]!r} is too long for {model.name}: {reason}.")
+    lines = [Line(text, seed, seconds) for text in texts for seed in seeds]
+    clips = {
+        place: clip
+        for batch in model.speak(lines, model.sampling.updated(**changes))
+        for place, clip in batch.items()
+    }
+    return [clips[place] for place in range(len(lines))]
 
 
 def record(
@@ -78,6 +113,7 @@ def record(
 
     `final` also stores the last block's output after the final norm.
     """
+    autoregressive(model)
     takes = [takes] if isinstance(takes, Take) else list(takes)
     for take_id, count in Counter(take.id for take in takes).items():
         if count > 1 or not isinstance(take_id, str) or not take_id:

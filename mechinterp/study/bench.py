@@ -1,7 +1,9 @@
 """Where edited takes are made and judged. Identical outputs are judged once, and never again."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 
+from mechinterp.backbones.protocol import autoregressive
 from mechinterp.engine import batching
 from mechinterp.engine.decode import Request, generate_batches
 from mechinterp.engine.hooks import Detour, Edit, Intervention
@@ -16,6 +19,7 @@ from mechinterp.engine.render import render
 from mechinterp.engine.teacher import teacher_force
 from mechinterp.errors import UserError
 from mechinterp.judge.hearing import hear
+from mechinterp.judge.pool import clip_mapper
 from mechinterp.judge.scoring import score_takes
 from mechinterp.sampling import Sampling
 from mechinterp.stimuli import Item, items_of
@@ -46,7 +50,7 @@ class Condition:
 
 class Bench:
     def __init__(self, run: Run) -> None:
-        self.run, self.model, self.study = run, run.model, run.study
+        self.run, self.model, self.study = run, autoregressive(run.model), run.study
         self._sampling = Sampling(**run.plan["sampling"])
         self._items = [*items_of("core"), *(item for item in run.items.values() if item.set == "custom")]
         self._free = {
@@ -140,33 +144,58 @@ class Bench:
         takes = {row: take for batch in made for row, take in batch.items()}
         return [takes[row] for row in range(count)]
 
-    def hear(self, item: Item, take: Take, edits: Sequence[Intervention], key: str) -> dict[str, Any]:
-        output = render(self.model, take, edits)
+    def _saved(self, key: str, output: Float[np.ndarray, " sample"] | str) -> Path | str:
         if isinstance(output, str):
-            return {"transcript": output.strip(), "words": None}
+            return output
         write_clip(
             path := self.run.folder.file("patching", "audio", f"{key}.flac"), output, self.model.sample_rate
         )
-        return hear(self._judge, *read_clip(path), item, self.study.method)
+        return path
+
+    def _hear(self, outputs: dict[str, tuple[Item, Path | str]]) -> None:
+        def heard(key: str) -> dict[str, Any]:
+            item, output = outputs[key]
+            if isinstance(output, str):
+                return {"transcript": output.strip(), "words": None}
+            return hear(self._judge, *read_clip(output), item, self.study.method)
+
+        if outputs:
+            with clip_mapper(self._judge) if self.run.speaks else nullcontext(map) as each:
+                new = dict(zip(outputs, each(heard, outputs), strict=True))
+            self.run.folder.add_records(self.heard_kind, new)
+            self._heard |= new
 
     def scored(
         self, takes: Sequence[tuple[Item, Take]], edits: Sequence[Sequence[Intervention]] | None = None
     ) -> pd.DataFrame:
-        new, rows = {}, []
+        keys, unheard = [], {}
         for i, (item, take) in enumerate(takes):
             active, identity = edits[i] if edits else (), take.frames.tobytes()
-            if self.model.vocodes_hidden:  # the same frames can then sound different
-                identity = np.asarray(render(self.model, take, active)).tobytes()
-            key = digest([item.text, identity.hex()])
-            if key not in self._heard:
-                self._heard[key] = new[key] = self.hear(item, take, active, key)
-            hearing = dict(self._heard[key])
-            words = hearing.pop("words")
-            about = {"model": "", "architecture": "", "take_id": key, "item_id": item.id, "seed": take.seed}
-            heard = None if words is None else [word for word, *_ in words]
-            rows.append(about | hearing | {"heard": heard, "hit_cap": take.hit_cap})
-        if new:
-            self.run.folder.add_records(self.heard_kind, new)
+            # Where the vocoder reads states, the same frames can sound different.
+            output = render(self.model, take, active) if self.model.vocodes_hidden else None
+            keys.append(
+                key := digest(
+                    [item.text, (identity if output is None else np.asarray(output).tobytes()).hex()]
+                )
+            )
+            if key not in self._heard and key not in unheard:
+                unheard[key] = (
+                    item,
+                    self._saved(key, render(self.model, take, active) if output is None else output),
+                )
+        self._hear(unheard)
+        rows = [
+            self._heard[key]
+            | {
+                "model": "",
+                "architecture": "",
+                "take_id": key,
+                "item_id": item.id,
+                "seed": take.seed,
+                "hit_cap": take.hit_cap,
+            }
+            for key, (item, take) in zip(keys, takes, strict=True)
+        ]
         table = score_takes(rows, {item.id: item for item, _ in takes}).rename(columns={"take_id": "output"})
         if self.study.method == "paper":
             table = table.assign(count=table.count_a, exact=table.exact_a)

@@ -2,12 +2,13 @@
 
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 
 from mechinterp.errors import UserError
 from mechinterp.store.states import DamagedFileError, States
 from mechinterp.study.api import record
 from mechinterp.study.progress import note, progress
-from mechinterp.study.run import Run
+from mechinterp.study.run import Run, stage
 from mechinterp.take import Take
 
 _MAX_FILE_BYTES, _MAX_FILE_TAKES = 1 << 30, 32
@@ -20,7 +21,8 @@ def _stored_ids(run: Run) -> set[str]:
             with States([path]) as states:
                 ids.update(states)
         except DamagedFileError:
-            path.replace(path.with_suffix(".damaged"))
+            with suppress(FileNotFoundError):  # another shard was first
+                path.replace(path.with_suffix(".damaged"))
             note(f"{path} is damaged. It has been set aside, and its takes will be captured again.")
     return ids
 
@@ -46,7 +48,10 @@ def _files(takes: list[Take], sizes: dict[str, int]) -> Iterator[list[Take]]:
         yield group
 
 
+@stage
 def capture(run: Run) -> None:
+    if not run.has_states:
+        raise UserError(f"{run.study.name} makes a whole utterance at once, so it has no states to capture.")
     stored, made, study = _stored_ids(run), run.generated_takes(), run.study
     if not made:
         raise UserError(f"{run.path} has no takes yet. Run: mechinterp synthesize {run.path}")

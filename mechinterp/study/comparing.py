@@ -56,7 +56,7 @@ def panel(
     if len(split := takes.groupby("model").architecture.nunique().loc[lambda n: n > 1]):
         raise UserError(f"The model {split.index[0]!r} is listed under several architectures.")
     result = pooling.panel(flagged(takes, deaf_to), method, bayes)
-    analysed = {str(run.study.name): Result(run.results, run.summary) for run in runs if run.summary}
+    analysed = {str(run.study.name): run.result for run in runs if run.summary}
     analysed = {
         name: x
         for name, x in analysed.items()
@@ -93,3 +93,17 @@ def gate(
             "One side was counted by sound and the other from transcripts. Give both the same way."
         )
     return gating.gate(tables[0], tables[1], alpha)
+
+
+def write_panel(out: Path, result: Result, sources: Iterable[Source], method: str) -> Path:
+    """The panel's tables and its report."""
+    from mechinterp.study.reporting import provenance_of, published_for, write_results
+
+    provenance, runs = {"Method": method}, []
+    for source in sources:
+        if run := _run_of(source):
+            runs.append(run)
+            provenance[str(run.study.name)] = ". ".join(f"{k}: {v}" for k, v in provenance_of(run).items())
+        elif not isinstance(source, pd.DataFrame):
+            provenance[str(source)] = "transcripts or clips from another system"
+    return write_results(out, "Do these checkpoints lose count?", result, provenance, published_for(runs))

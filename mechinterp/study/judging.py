@@ -7,7 +7,7 @@ from mechinterp.judge.hearing import hear
 from mechinterp.judge.pool import clip_mapper
 from mechinterp.store.audio import read_clip
 from mechinterp.study.progress import progress
-from mechinterp.study.run import Run
+from mechinterp.study.run import Run, length_of, stage
 
 _CLIPS_A_FILE = 16
 
@@ -30,6 +30,7 @@ def _hear_all(run: Run, name: str, frames: dict[str, int]) -> None:
                 records = {}
 
 
+@stage
 def judge(run: Run, also: str | None = None) -> None:
     """`also` adds a judge to compare with the main one."""
     if also:
@@ -39,13 +40,16 @@ def judge(run: Run, also: str | None = None) -> None:
         for name in study.other_judges:  # one that does not load must not reach study.json
             run.judge(name)
         run.plan["settings"] = study.model_dump(mode="json")
+        run.folder.write_study(run.plan)
     made, wanted = run.generated(), run.wanted
     for name in run.judge_names:
-        run.judge(name)
-        run.folder.write_study(run.plan)
+        if name not in run.plan["judges"] or wanted.keys() - run.heard(name).keys():
+            run.judge(name)  # which may have a new revision, and so new records
+            run.folder.write_study(run.plan)
         heard = run.heard(name)
         if not (pending := [t for t in wanted if t in made and t not in heard]):
             continue
-        _hear_all(run, name, {take_id: len(made[take_id]["frames"]) for take_id in pending})
-    run.folder.write_table("takes", run.takes)
-    run.folder.write_table("copies", run.copies)
+        _hear_all(run, name, {take_id: length_of(made[take_id]) for take_id in pending})
+    if not run.shard:
+        run.folder.write_table("takes", run.takes)
+        run.folder.write_table("copies", run.copies)

@@ -61,7 +61,7 @@ def _transcript_take(row: Row, default_model: str, catalogue: Catalogue) -> dict
         "transcript": " ".join(row["transcript"].split()),
         "judge": row["judge"],
         # Our own tables carry the words that were found by sound.
-        "heard": row["heard"].split() if row["counted_by"].lower() == "sound" else None,
+        "words": [(word,) for word in row["heard"].split()] if row["counted_by"].lower() == "sound" else None,
         "hit_cap": row.flag("hit_cap"),
         **{name: row.number(name) for name in MEASUREMENTS},
         **{name: row.integer(name, 0) for name in ("frames", "redraws") if row[name]},
@@ -86,7 +86,7 @@ def _transcript_takes(path: Path, catalogue: Catalogue) -> list[dict[str, Any]]:
 
 def _item_of_clip(path: Path, ids: set[str]) -> tuple[str, str, str]:
     """The item id, the rest of the name, and any condition after "@". The longest id wins."""
-    from mechinterp.study.settings import is_condition
+    from mechinterp.study.conditions import is_condition
 
     name, _, condition = path.stem.lower().partition("@")
     if not is_condition(condition):  # then it is part of the "anything"
@@ -150,9 +150,7 @@ def _audio_takes(
 
     with progress("Judging", len(takes)) as advance, clip_mapper(judge) as each:
         for take, hearing in zip(takes.values(), each(heard, takes), strict=True):
-            take |= hearing
-            words = take.pop("words")
-            take |= {"judge": name, "heard": None if words is None else [w.word for w in words]}
+            take |= hearing | {"judge": name}
             advance(1)
     return list(takes.values())
 

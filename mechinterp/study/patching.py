@@ -12,7 +12,7 @@ from mechinterp.store.run_folder import digest
 from mechinterp.study.bench import Bench, Condition
 from mechinterp.study.patch_design import Design
 from mechinterp.study.progress import note, progress
-from mechinterp.study.run import Run
+from mechinterp.study.run import Run, stage
 
 _RECORDS = "patching/receivers"
 
@@ -58,6 +58,7 @@ def _exploratory_because(run: Run, design: dict) -> list[str]:
     return [f"{name} was {was} and is now {value}" for name, was, value in changes if was != value]
 
 
+@stage
 def patch_counts(run: Run) -> Result:
     """The whole experiment, by the run's patching settings. Its results also go into the run folder."""
     bench, settings = Bench(run), run.study.patching

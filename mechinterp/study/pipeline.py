@@ -1,62 +1,141 @@
 """Every stage in turn. Each stage's libraries load only when it starts, so mistakes surface fast."""
 
+import json
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mechinterp.errors import UserError
-from mechinterp.store.atomic import write_text
+from mechinterp.errors import UserError, unknown
+from mechinterp.store.run_folder import FolderInUseError, digest
+from mechinterp.study.preparing import open_run
+from mechinterp.study.progress import note
 from mechinterp.study.run import Run
 from mechinterp.study.settings import QUICK, STATE_ANALYSES, Study
+from mechinterp.study.shards import Shard
+
+_SHARDS = "shards"  # the records of those that are finished
 
 
-def prepare(study: str | Path | None = None, out: str | Path | None = None, **settings: Any) -> Run:
-    """Open the run for a study file, a run folder, or the settings alone."""
+def resolved(
+    study: str | Path | None, out: str | Path | None, settings: dict[str, Any]
+) -> tuple[Study, Path]:
+    """The settings and the folder that a study file, a run folder or the settings alone stand for."""
     path = None if study is None else Path(study)
     if path and path.is_dir():
-        existing = Run(path)
-        if not settings and out is None:
-            existing.folder.require_ours_and_writable()
-            return existing
-        return Run.prepare(existing.study.updated(**settings), out or path)
+        return Run(path).study.updated(**settings), Path(out or path)
     if path:
         chosen = Study.read(path, **settings)
     else:
         chosen = Study.of(settings if "model" in settings else {"model": "demo"} | QUICK | settings)
     name = path.stem if path and "model" not in settings else re.sub(r"[^\w.-]+", "-", str(chosen.name))
-    return Run.prepare(chosen, out or Path("artifacts") / name.strip(".-"))
+    return chosen, Path(out or Path("artifacts") / name.strip(".-"))
 
 
-def report(run: Run) -> Path:
-    from mechinterp.report.page import report_page
+def prepare(
+    study: str | Path | None = None, out: str | Path | None = None, shard: str | None = None, **settings: Any
+) -> Run:
+    """Open the run for a study file, a run folder, or the settings alone."""
+    part = None if shard is None else Shard.parse(shard)
+    if study is not None and Path(study).is_dir() and not settings and out is None:
+        existing = Run(study, shard=part)
+        existing.folder.require_ours_and_writable()
+        return existing
+    return open_run(*resolved(study, out, settings), part)
 
-    if not (summary := run.summary):
-        raise UserError(f"{run.path} has no results yet. Run: mechinterp analyze {run.path}")
-    page, figures = report_page(run.plan, summary, run.results)
-    for name, svg in figures.items():
-        write_text(run.folder.file("figures", f"{name}.svg"), svg)
-    write_text(run.folder.report_path, page)
-    return run.folder.report_path
+
+def _per_take_stages(run: Run) -> None:
+    from mechinterp.study import capturing, judging, synthesis
+
+    synthesis.synthesize(run)
+    judging.judge(run)
+    run.release_judges()
+    if set(run.study.analyses) & set(STATE_ANALYSES):
+        capturing.capture(run)
 
 
-def run(study: str | Path | None = None, out: str | Path | None = None, **settings: Any) -> Run:
+def _work_on_shard(run: Run, shard: Shard) -> bool:
+    """True if every shard is now finished."""
+    if run.wanted:
+        _per_take_stages(run)
+    if run.wanted and "jacobian" in run.study.analyses:
+        from mechinterp.study.repetition_maps import measured_maps
+
+        measured_maps(run)
+    settings = digest([json.dumps(run.plan["settings"], sort_keys=True)])
+    names = [f"{settings} {number}/{shard.of}" for number in range(shard.of)]
+    run.folder.add_records(_SHARDS, {names[shard.number]: {}})
+    if waiting := len(names - run.folder.records(_SHARDS).keys()):
+        note(f"This shard is done. The last of the other {waiting} will write the results.")
+    return not waiting
+
+
+def work(run: Run) -> None:
+    """Whatever the run, or its shard, still lacks. The shard that finishes last goes on to the results."""
+    if shard := run.shard:
+        if _work_on_shard(run, shard):
+            run.shard = None
+            with suppress(FolderInUseError):  # two shards ended together, and the other is at it
+                work(run)
+        return
+    from mechinterp.study.analysing import analyze
+    from mechinterp.study.reporting import report
+
+    with run.folder.locked():
+        _per_take_stages(run)
+        analyze(run)
+        if "patching" in run.study.analyses:
+            from mechinterp.study.patching import patch_counts
+
+            patch_counts(run)
+        report(run)
+
+
+def run(
+    study: str | Path | None = None, out: str | Path | None = None, shard: str | None = None, **settings: Any
+) -> Run:
     """Run a study from synthesis to report, doing only what the folder `out` still lacks.
 
     `study` is a study file or an earlier run's folder, and keywords are settings that override it.
-    With neither a study nor a model, this is the quick study of `demo`.
+    With neither a study nor a model, this is the quick study of `demo`. `shard` is "I/N".
     """
-    opened = prepare(study, out, **settings)
-    from mechinterp.study import analysing, capturing, judging, synthesis
-
-    synthesis.synthesize(opened)
-    judging.judge(opened)
-    opened.release_judges()
-    if set(opened.study.analyses) & set(STATE_ANALYSES):
-        capturing.capture(opened)
-    analysing.analyze(opened)
-    if "patching" in opened.study.analyses:
-        from mechinterp.study.patching import patch_counts
-
-        patch_counts(opened)
-    report(opened)
+    work(opened := prepare(study, out, shard, **settings))
     return opened
+
+
+def run_many(
+    studies: Iterable[str | Path | None],
+    out: str | Path | None = None,
+    executor: str = "local",
+    workers: int | None = None,
+    shard: str | None = None,
+    **settings: Any,
+) -> list[Run]:
+    """Several studies, one after another or on Ray. Each of several gets its own folder inside `out`."""
+    if executor not in ("local", "ray"):
+        raise unknown("executor", executor, ["local", "ray"])
+    if shard and executor == "ray":
+        raise UserError("Ray makes its own shards. Remove --shard, or --executor.")
+    if workers is not None and executor != "ray":
+        raise UserError("--workers needs --executor ray.")
+    studies = list(studies)
+    if len(studies) == 1 and executor == "local":
+        return [run(studies[0], out, shard, **settings)]
+    planned = [resolved(study, out if len(studies) == 1 else None, settings) for study in studies]
+    if out and len(studies) > 1:
+        planned = [(study, Path(out) / folder.name) for study, folder in planned]
+    if len({folder.resolve() for _, folder in planned}) < len(planned):
+        raise UserError("Two of these studies would share a folder. Give their files different names.")
+    part = None if shard is None else Shard.parse(shard)
+    if executor == "ray":
+        from mechinterp.study.cluster import run_on_ray
+
+        run_on_ray(planned, workers)
+        return [Run(folder) for _, folder in planned]
+    runs = []
+    for study, folder in planned:
+        work(opened := open_run(study, folder, part))
+        runs.append(Run(folder, shard=opened.shard))
+        del opened  # with its model, before the next one loads
+    return runs

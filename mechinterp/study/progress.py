@@ -15,9 +15,11 @@ def note(message: str) -> None:
 
 
 @contextmanager
-def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(
+    description: str, total: int, done: int = 0, shown: bool = True
+) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with the number of units just finished."""
-    console = Console(stderr=True)
+    console = Console(stderr=True, quiet=not shown)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
         *columns,
@@ -26,15 +28,15 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
         speed_estimate_period=300,
         redirect_stdout=False,
     ) as bar:
-        task = bar.add_task(description, total=total)
+        task = bar.add_task(description, total=total, completed=done)
         logged = time.monotonic()
-        if not console.is_terminal:
-            note(f"{description}: {total} to do")
+        if shown and not console.is_terminal:
+            note(f"{description}: {total - done} to do")
 
         def advance(count: int) -> None:
             nonlocal logged
             bar.advance(task, count)
-            if not console.is_terminal and time.monotonic() - logged > _LOG_EVERY_S:
+            if shown and not console.is_terminal and time.monotonic() - logged > _LOG_EVERY_S:
                 logged, state = time.monotonic(), bar.tasks[0]
                 left = "" if state.time_remaining is None else f", about {state.time_remaining:.0f} s left"
                 note(f"{description}: {state.completed:.0f} of {total}{left}")

@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from mechinterp.analysis.contraction import HEADLINE
+from mechinterp.analysis.contraction import HEADLINE, plan_windows
+from mechinterp.analysis.selection import flagged
 from mechinterp.study.progress import progress
 from mechinterp.study.run import Run
 
@@ -27,8 +28,13 @@ def _measure(run: Run, pending: pd.DataFrame) -> None:
             run.folder.add_records(_RECORDS, records)
 
 
-def measure_windows(run: Run, plan: pd.DataFrame) -> pd.DataFrame:
-    """The plan with `q`, the next singular values, `converged` and `iterations`."""
+def measured_maps(run: Run) -> pd.DataFrame:
+    """Each planned window, with `q`, the next singular values, `converged` and `iterations`."""
+    study = run.study
+    words = run.copies if study.q_windows == "words" else None
+    plan = plan_windows(
+        flagged(run.takes, run.plan["deaf_to"]), study.method, words, study.q_cells == "headline"
+    )
     plan = plan.assign(cut_block=(plan.cut * run.plan["model"]["blocks"]).round().astype(int))
     window = ["take_id", "anchor", "lag_frames", "cut_block"]
     headline = (plan.lag == HEADLINE[0]) & (plan.cut == HEADLINE[1]) & (run.study.method != "paper")

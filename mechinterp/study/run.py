@@ -1,28 +1,33 @@
 """One run: its folder, what it is to hold, and the model and judges, loaded when first needed."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from mechinterp import judge as judging
+from mechinterp.analysis.result import Result
 from mechinterp.errors import UserError
 from mechinterp.judge.scoring import score_takes
 from mechinterp.stimuli import CONTROL, REPEATED, Item
 from mechinterp.store.run_folder import Records, RunFolder, digest
-from mechinterp.study import selection
+from mechinterp.study.conditions import ORACLE
 from mechinterp.study.progress import note
+from mechinterp.study.resuming import FRAMES, require_same
 from mechinterp.study.settings import Study
+from mechinterp.study.shards import Shard
 from mechinterp.take import Take
 
 if TYPE_CHECKING:
-    from mechinterp.backbones.protocol import Backbone
     from mechinterp.judge.hearing import Judge
 
-FRAMES = "frames"  # the folder of generated tokens
+Arguments = ParamSpec("Arguments")
+Output = TypeVar("Output")
 _CAPTURED_SETS = ("core", "extension", "custom")
 _CAPTURED_FAMILIES = (REPEATED, CONTROL, "sentence_rep")
 
@@ -33,68 +38,33 @@ class Wanted(NamedTuple):
     condition: str
 
 
+def length_of(record: dict[str, Any]) -> int:
+    """In frames. A model that only synthesises records that, and no tokens."""
+    return record.get("length", len(record["frames"]))
+
+
 class Run:
     """Read `takes`, `results` and `summary` from a finished one."""
 
-    def __init__(self, path: str | Path, plan: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, path: str | Path, plan: dict[str, Any] | None = None, shard: Shard | None = None
+    ) -> None:
         self.folder = RunFolder(path)
         self.path = self.folder.path
         self.plan = plan or self.folder.read_study()
+        self.shard = shard
         self._judges: dict[str, Judge] = {}
 
-    @classmethod
-    def prepare(cls, study: Study, path: str | Path) -> Self:
-        """Start a run or reopen it with these settings. Every check comes before any writing."""
-        folder = RunFolder(path)
-        folder.require_ours_and_writable()
-        items = selection.items(study.sets, study.stimuli, study.families, study.templates, study.counts)
-        from mechinterp.study.audit import words_missed
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Keep other commands out of the folder meanwhile. Shards share it, and take no lock."""
+        with nullcontext() if self.shard else self.folder.locked():
+            self.require_unchanged()
+            yield
 
-        deaf_to = sorted(words_missed(Path(study.audit))) if study.audit else []
-        model = _load_model(study)
-        from mechinterp.study.plan import differences, make_plan
-
-        if model.frame_rate is None and (study.judge or study.other_judges):
-            raise UserError(f"{study.name} writes text, so it needs no judge. Remove that setting.")
-        if model.frame_rate is not None:
-            study = study.model_copy(update={"judge": study.judge or model.default_judge})
-        plan: dict[str, Any] = make_plan(study, model, items) | {"judges": {}, "deaf_to": deaf_to}
-        old_settings = {}
-        if folder.study_path.exists():
-            old = folder.read_study()
-            old_settings = old["settings"]
-            if folder.has_records(FRAMES) or "design" in old["frozen"]:
-                if changed := differences(old, plan, bool(folder.states_files())):
-                    more = f" (and {len(changed) - 3} more)" if len(changed) > 3 else ""
-                    raise UserError(
-                        f"Cannot resume {folder.path}: {'; '.join(changed[:3])}{more}. Choose another --out."
-                    )
-                plan |= {
-                    "items": old["items"] | plan["items"],
-                    "judges": old["judges"],
-                    "frozen": old["frozen"],
-                }
-        run = cls(path, plan)
-        run.model = model
-        for name in run.judge_names:
-            run.judge(name)
-        if "likelihood" in study.analyses:
-            from mechinterp.study.likelihood import language_model
-
-            language_model(study.likelihood_model, "cpu")
-        if (
-            any(old_settings.get(key) != plan["settings"][key] for key in ("patching", "judge"))
-            and "patching" in folder.summary()
-        ):
-            folder.write_results(
-                {}, {}, patching=True
-            )  # outdated; its takes stay, so patching again is quick
-        folder.write_study(plan)
-        if plan["past_limit"]:
-            first, reason = next(iter(plan["past_limit"].items()))
-            count = len(plan["past_limit"])
-            note(f"Leaving out {count} items too long for the model, such as {first} ({reason}).")
-        return run
+    def require_unchanged(self) -> None:
+        """Another command may have restarted the folder, with other settings, since this one opened it."""
+        require_same(self.folder, self.folder.read_study(), self.plan)
 
     @property
     def study(self) -> Study:
@@ -103,6 +73,11 @@ class Run:
     @property
     def speaks(self) -> bool:
         return self.plan["model"]["frame_rate"] is not None
+
+    @property
+    def has_states(self) -> bool:
+        """False for a model that only synthesises."""
+        return self.plan["model"]["blocks"] > 0
 
     @cached_property
     def items(self) -> dict[str, Item]:
@@ -117,16 +92,19 @@ class Run:
     def wanted(self) -> dict[str, Wanted]:
         """Every take that the settings ask for, by id. Ablations cover the main word arms alone."""
         study = self.study
-        ablated = {
-            i.id
-            for i in self.items.values()
-            if i.set in ("core", "custom") and i.family in (REPEATED, CONTROL)
-        }
+        items = self.shard.own(self.items.values()) if self.shard else self.items.values()
+
+        def applies(condition: str, item: Item) -> bool:
+            ablated = item.set in ("core", "custom") and item.family in (REPEATED, CONTROL)
+            return not condition or (
+                ablated and (condition != ORACLE or "oracle_s" in self.plan["items"][item.id])
+            )
+
         return {
             f"{item.id}_s{seed}{'@' * bool(condition)}{condition}": Wanted(item, seed, condition)
             for condition in ("", *study.conditions)
-            for item in self.items.values()
-            if not condition or item.id in ablated
+            for item in items
+            if applies(condition, item)
             for seed in study.seeds
         }
 
@@ -142,8 +120,8 @@ class Run:
         }
 
     @cached_property
-    def model(self) -> "Backbone":
-        model = _load_model(self.study.model_copy(update={"dtype": self.plan["model"]["dtype"]}))
+    def model(self) -> Any:
+        model = load_model(self.study.model_copy(update={"dtype": self.plan["model"]["dtype"]}))
         if model.revision != (was := self.plan["model"]["revision"]):
             raise UserError(
                 f"{self.path} was made with revision {was} of {model.name}, and this is {model.revision}."
@@ -195,34 +173,36 @@ class Run:
             if take_id in made
         }
 
-    def scored(self, judge: str | None = None, method: str | None = None) -> pd.DataFrame:
-        """The table of takes under one judge. Every wanted take must be there."""
+    def scored(
+        self, judge: str | None = None, method: str | None = None, finished_only: bool = False
+    ) -> pd.DataFrame:
+        """The table of takes under one judge. Every wanted take must be there, unless `finished_only`."""
         made, heard, wanted, study = self.generated(), self.heard(judge), self.wanted, self.study
-        for stage, records in ("synthesize", made), ("judge", heard):
+        if finished_only and not (
+            wanted := {t: want for t, want in wanted.items() if t in made and t in heard}
+        ):
+            return pd.DataFrame()
+        for command, records in ("synthesize", made), ("judge", heard):
             if missing := len(wanted.keys() - records.keys()):
                 raise UserError(
-                    f"{missing} of {len(wanted)} takes are not ready. Run: mechinterp {stage} {self.path}"
+                    f"{missing} of {len(wanted)} takes are not ready. Run: mechinterp {command} {self.path}"
                 )
         rows = []
         for take_id, want in wanted.items():
-            hearing = dict(heard[take_id])
-            words = hearing.pop("words")
-            rows.append(
-                hearing
-                | {
-                    "model": study.name,
-                    "architecture": self.plan["model"]["architecture"],
-                    "condition": want.condition,
-                    "take_id": take_id,
-                    "item_id": want.item.id,
-                    "seed": want.seed,
-                    "judge": judge or study.judge or "",
-                    "heard": [word for word, *_ in words] if self.speaks and words is not None else None,
-                    "hit_cap": made[take_id]["hit_cap"],
-                    "frames": len(made[take_id]["frames"]),
-                    "redraws": made[take_id]["redraws"],
-                }
-            )
+            about = {
+                "model": study.name,
+                "architecture": self.plan["model"]["architecture"],
+                "condition": want.condition,
+                "take_id": take_id,
+                "item_id": want.item.id,
+                "seed": want.seed,
+                "judge": judge or study.judge or "",
+                "hit_cap": made[take_id]["hit_cap"],
+                "frames": length_of(made[take_id]),
+                "redraws": made[take_id]["redraws"],
+            }
+            # A text model's words come from its transcript, not from any sound.
+            rows.append(heard[take_id] | about | ({} if self.speaks else {"words": None}))
         return score_takes(rows, self.items, method or study.method)
 
     @property
@@ -251,13 +231,40 @@ class Run:
     def summary(self) -> dict[str, Any]:
         return self.folder.summary()
 
+    @property
+    def result(self) -> Result:
+        return Result(self.results, self.summary)
+
+    @property
+    def coverage(self) -> str:
+        """Changes whenever the settings ask for other takes or another judge, which outdates results."""
+        return digest([*self.wanted, *self.judge_names])
+
+    def _repr_html_(self) -> str:
+        return self.result._repr_html_()
+
     def __repr__(self) -> str:
         return f"<run of {self.study.name} in {self.path}>"
 
 
-def _load_model(study: Study) -> "Backbone":
+def load_model(study: Study) -> Any:
     from mechinterp.backbones.registry import load, resolve
 
     resolve(study.model)
     note(f"Loading {study.name}")
-    return load(study.model, study.device, study.dtype).reader()
+    return load(
+        study.model, study.device, study.dtype, study.voice, study.voice_text, **study.options
+    ).reader()
+
+
+def stage(
+    work: Callable[Concatenate[Run, Arguments], Output],
+) -> Callable[Concatenate[Run, Arguments], Output]:
+    """Marks a function that writes to its run's folder."""
+
+    @wraps(work)
+    def guarded(run: Run, /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Output:
+        with run.working():
+            return work(run, *arguments, **keywords)
+
+    return guarded

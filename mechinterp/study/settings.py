@@ -1,7 +1,5 @@
 """The study file."""
 
-import re
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,9 +8,10 @@ from pydantic_core.core_schema import ValidationInfo
 
 from mechinterp.analysis.thresholds import Thresholds
 from mechinterp.errors import UserError, invalid, require_method, unknown
-from mechinterp.sampling import Sampling
+from mechinterp.sampling import KINDS
 from mechinterp.stimuli import CONTROL, FAMILIES, REPEATED, SETS
-from mechinterp.store.tables import read_text
+from mechinterp.store.settings_file import plain_keys, read_settings
+from mechinterp.study.conditions import condition_changes
 from mechinterp.study.patch_settings import Patching
 
 STATE_ANALYSES = ("rank", "probe", "flatness")
@@ -22,45 +21,16 @@ _CHOICES = {
     "families": FAMILIES,
     "analyses": (*DEFAULT_ANALYSES, "likelihood", "patching"),
 }
-_FIXED_CONDITIONS = {"greedy": {"temperature": 0.0}, "repetition-aware": {"repetition_aware": 0.1}}
-_VALUED_CONDITIONS = {
-    "penalty": "repetition_penalty",
-    "temperature": "temperature",
-    "top-k": "top_k",
-    "top-p": "top_p",
-    "repetition-aware": "repetition_aware",
-}
 Whole = Annotated[int, Field(strict=True)]
 
 
-def is_condition(text: str) -> bool:
-    name, _, value = text.partition("=")
-    return text in _FIXED_CONDITIONS or (
-        name in _VALUED_CONDITIONS and bool(re.fullmatch(r"[0-9]+(\.[0-9]+)?", value))
-    )
-
-
-def condition_changes(condition: str) -> dict[str, float]:
-    """What a decoding ablation, such as "greedy" or "penalty=1.3", does to the sampling settings."""
-    if not condition:
-        return {}
-    if condition in _FIXED_CONDITIONS:
-        return _FIXED_CONDITIONS[condition]
-    name, _, value = condition.partition("=")
-    if not is_condition(condition):
-        raise unknown(
-            "condition",
-            condition,
-            [*_FIXED_CONDITIONS, *(f"{n}=NUMBER" for n in _VALUED_CONDITIONS)],
-        )
-    return {_VALUED_CONDITIONS[name]: float(value)}
-
-
 def _check_sampling(changes: dict[str, Any]) -> None:
-    try:
-        Sampling(**changes)
-    except ValidationError as error:
-        raise invalid(error, Sampling.model_fields) from None
+    """Each setting must suit some kind of model. Whether it suits this one is known once that has loaded."""
+    kinds = {name: kind for kind in KINDS for name in kind.model_fields}
+    for name, value in changes.items():
+        if name not in kinds:
+            raise unknown("setting", name, kinds)
+        kinds[name]().updated(**{name: value})
 
 
 class Study(BaseModel):
@@ -70,6 +40,9 @@ class Study(BaseModel):
 
     model: str
     name: str | None = None
+    voice: str | None = None
+    voice_text: str | None = None
+    options: dict[str, str | int | bool] = {}
     seeds: list[Whole] = Field([0, 1, 2], min_length=1, max_length=1000)
     sets: list[str] | None = None
     stimuli: str | None = None
@@ -139,7 +112,7 @@ class Study(BaseModel):
     @classmethod
     def of(cls, settings: dict[str, Any], folder: Path = Path()) -> Self:
         """Check settings, and make their paths absolute so that a run resumes from anywhere."""
-        settings = {key.lower().replace("-", "_"): value for key, value in settings.items()}
+        settings = plain_keys(settings)
         for key in settings.keys() - cls.model_fields.keys():
             raise unknown("setting", key, cls.model_fields)
         try:
@@ -162,16 +135,17 @@ class Study(BaseModel):
         for key in ("stimuli", "audit", "judge", "likelihood_model"):
             if value := getattr(study, key):
                 resolved[key] = located(value)
+        if study.voice and study.voice != "default":
+            resolved["voice"] = str((folder / Path(study.voice).expanduser()).resolve())
+        if taken := study.options.keys() & {"name", "device", "dtype", "voice", "voice_text"}:
+            raise UserError(f"{min(taken)} is a setting of its own. Move it above the options table.")
         return study.model_copy(update=resolved)
 
     @classmethod
     def read(cls, path: Path, **overrides: Any) -> Self:
-        try:
-            settings = tomllib.loads(read_text(path))
-        except tomllib.TOMLDecodeError as error:
-            raise UserError(f"{path} is not valid TOML: {error}.") from error
-        if "model" in overrides and "model" not in map(str.lower, settings):
-            settings["model"] = overrides["model"]
+        settings = read_settings(path)
+        if "model" in overrides:
+            settings.setdefault("model", overrides["model"])
         return cls.of(settings, path.parent).updated(**overrides)
 
     def updated(self, **overrides: Any) -> Self:

@@ -1,21 +1,25 @@
 """The synthesize stage: generate the takes that are missing, and voice them."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import regex
 
-from mechinterp.backbones.protocol import Backbone
+from mechinterp.backbones.protocol import Backbone, Line
 from mechinterp.engine.decode import Request, generate_batches
 from mechinterp.engine.render import render
 from mechinterp.engine.teacher import checked_frames
 from mechinterp.judge.normalise import words_of
-from mechinterp.sampling import Sampling
 from mechinterp.store.audio import write_clip
+from mechinterp.store.run_folder import Records
+from mechinterp.study.conditions import ORACLE, condition_changes
 from mechinterp.study.progress import progress
-from mechinterp.study.run import FRAMES, Run
-from mechinterp.study.settings import condition_changes
+from mechinterp.study.resuming import FRAMES
+from mechinterp.study.run import Run, Wanted, stage
 from mechinterp.take import Take
+
+_CLIPS_A_FILE = 16
 
 
 def _written(model: Backbone, take: Take, text: str) -> dict[str, Any]:
@@ -45,26 +49,57 @@ def _finish(run: Run, take: Take) -> dict[str, Any]:
     return record
 
 
+def _generated(
+    run: Run, wanted: dict[str, Wanted], sampling: Any, advance: Callable[[int], None]
+) -> Iterator[Records]:
+    items = run.plan["items"]
+    requests = [
+        Request(name, w.item.text, w.seed, items[w.item.id]["max_frames"]) for name, w in wanted.items()
+    ]
+    for batch in generate_batches(run.model, requests, sampling, (), run.study.batch_size, advance):
+        run.require_unchanged()
+        yield {take.id: _finish(run, take) for take in batch.values()}
+
+
+def _spoken(
+    run: Run, wanted: dict[str, Wanted], sampling: Any, advance: Callable[[int], None]
+) -> Iterator[Records]:
+    model, names, records = run.model, list(wanted), {}
+    lines = [
+        Line(w.item.text, w.seed, run.plan["items"][w.item.id]["oracle_s"] if w.condition == ORACLE else None)
+        for w in wanted.values()
+    ]
+    for clips in model.speak(lines, sampling, run.study.batch_size):
+        if not records:
+            run.require_unchanged()
+        for place, audio in clips.items():
+            write_clip(run.folder.clip(names[place]), audio, model.sample_rate)
+            length = round(len(audio) / model.sample_rate * model.frame_rate)
+            records[names[place]] = {"frames": [], "length": length, "hit_cap": False, "redraws": 0}
+        advance(len(clips))
+        if len(records) >= _CLIPS_A_FILE:
+            yield records
+            records = {}
+    if records:
+        yield records
+
+
+@stage
 def synthesize(run: Run) -> None:
-    made, wanted, study = run.generated_takes(), run.wanted, run.study
-    for take in made.values() if run.speaks else ():
-        if not run.folder.clip(take.id).exists():  # audio can always be remade from the frames
-            _finish(run, take)
+    made, wanted = run.generated_takes(), run.wanted
+    for take in list(made.values()) if run.speaks else ():
+        if not run.folder.clip(take.id).exists():  # audio can always be remade, from the frames or the seed
+            if run.has_states:
+                _finish(run, take)
+            else:
+                del made[take.id]
     if not (missing := {take_id: want for take_id, want in wanted.items() if take_id not in made}):
         return
+    shipped = run.model.sampling.updated(**run.plan["sampling"])
     with progress("Synthesising", len(missing)) as advance:
-        for condition in ("", *study.conditions):
-            requests = [
-                Request(
-                    take_id,
-                    want.item.text,
-                    want.seed,
-                    run.plan["items"][want.item.id]["max_frames"],
-                )
-                for take_id, want in missing.items()
-                if want.condition == condition
-            ]
-            sampling = Sampling(**run.plan["sampling"]).updated(**condition_changes(condition))
-            for batch in generate_batches(run.model, requests, sampling, (), study.batch_size, advance):
-                # The record is written last: it is what marks the batch as finished.
-                run.folder.add_records(FRAMES, {take.id: _finish(run, take) for take in batch.values()})
+        for condition in dict.fromkeys(want.condition for want in missing.values()):
+            chosen = {take_id: want for take_id, want in missing.items() if want.condition == condition}
+            sampling = shipped.updated(**condition_changes(condition))
+            # The record is written last: it is what marks the takes as finished.
+            for records in (_generated if run.has_states else _spoken)(run, chosen, sampling, advance):
+                run.folder.add_records(FRAMES, records)

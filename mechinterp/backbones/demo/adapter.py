@@ -12,6 +12,7 @@ from mechinterp.backbones.causal_lm import CausalLmBackbone
 from mechinterp.backbones.demo import codec
 from mechinterp.backbones.demo.lexicon import MAX_WORDS, STOP, Lexicon, split_text
 from mechinterp.backbones.protocol import Prompt
+from mechinterp.compute import stacked_mels
 from mechinterp.compute.checkpoints import revision_of
 from mechinterp.errors import UserError
 from mechinterp.judge import SMALL_JUDGE
@@ -24,8 +25,8 @@ class DemoBackbone(CausalLmBackbone):
     """`source` is a bundled name, or a rebuilt checkpoint whose parent folder holds the codec."""
 
     architecture = "demo"
-    sample_rate = codec.SAMPLE_RATE
-    frame_rate = codec.SAMPLE_RATE / codec.SAMPLES_PER_FRAME
+    sample_rate = stacked_mels.SAMPLE_RATE
+    frame_rate = stacked_mels.SAMPLE_RATE / stacked_mels.SAMPLES_PER_FRAME
     max_text_tokens = MAX_WORDS + 1  # the longest training text, with its full stop
     default_judge = SMALL_JUDGE
 
@@ -58,7 +59,9 @@ class DemoBackbone(CausalLmBackbone):
         prompt: Prompt,
         hidden: Float[Tensor, "frame width"] | None = None,
     ) -> Float[np.ndarray, " sample"]:
-        codes = frames[frames < codec.CODES]
+        return self.voiced(frames[frames < codec.CODES])
+
+    def voiced(self, codes: Int[Tensor, " frame"]) -> Float[np.ndarray, " sample"]:
         if not len(codes):
             return np.zeros(0, np.float32)
-        return codec.waveform(self.decoder(codes[None])[0]).cpu().numpy()
+        return stacked_mels.waveform(self.decoder(codes[None])[0]).cpu().numpy()

@@ -1,0 +1,65 @@
+"""Speech tokens to sound, by the flow and HiFT networks of the user's CosyVoice checkout."""
+
+import os
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechinterp.backbones import needs
+from mechinterp.backbones.cosyvoice.recipe import Recipe
+from mechinterp.backbones.cosyvoice.reference import Reference
+from mechinterp.compute.checkpoints import checkpoint_file
+from mechinterp.compute.device import seeded
+from mechinterp.compute.linear import fast_linear
+from mechinterp.compute.weights import filled, read_weights, renamed
+
+
+@contextmanager
+def _other_generators_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+class Vocoder:
+    def __init__(self, folder: Path, recipe: Recipe, device: torch.device) -> None:
+        needs.require("CosyVoice2's audio", (needs.COSYVOICE, needs.COSYVOICE_CHECKOUT))
+        checkout = Path(os.environ[needs.CHECKOUT_VARIABLE]).resolve()
+        sys.path += [
+            str(path) for path in (checkout, checkout / "third_party/Matcha-TTS") if str(path) not in sys.path
+        ]
+        flow, hift = (read_weights(checkpoint_file(str(folder), name)) for name in ("flow.pt", "hift.pt"))
+        with seeded(0, device), _other_generators_kept():  # building the flow reseeds them all
+            self._flow = filled(lambda: recipe.get("flow"), flow, str(folder)).to(device)
+            self._hift = filled(
+                lambda: recipe.get("hift"), renamed(hift, {r"^generator\.": ""}), str(folder)
+            ).to(device)
+
+    def __call__(self, tokens: Int[Tensor, " frame"], reference: Reference) -> Float[Tensor, " sample"]:
+        """The flow leaves the reference's frames out of what it returns."""
+        device = tokens.device
+        inputs = {
+            "token": tokens.int(),
+            "prompt_token": reference.tokens.int(),
+            "prompt_feat": reference.mels,
+        }
+        arguments = {name: value[None].to(device) for name, value in inputs.items()}
+        arguments |= {
+            f"{name}_len": torch.tensor([len(value)], device=device).int() for name, value in inputs.items()
+        }
+        # HiFT draws noise; a fixed seed makes the audio a function of the tokens alone.
+        with seeded(0, device), fast_linear(self._flow):
+            mels, _ = self._flow.inference(
+                **arguments, embedding=reference.speaker.to(device), streaming=False, finalize=True
+            )
+            return self._hift.inference(speech_feat=mels)[0].ravel()

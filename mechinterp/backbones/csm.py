@@ -1,0 +1,102 @@
+"""Sesame's CSM, as transformers has it: a Llama over summed Mimi codes, with a depth decoder."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformers import CsmForConditionalGeneration
+
+from mechinterp.backbones.causal_lm import load_tokenizer, shipped_sampling, text_tokens
+from mechinterp.backbones.depth import whole_frame
+from mechinterp.backbones.protocol import Backbone, Draw, Prompt
+from mechinterp.backbones.voice import Voice
+from mechinterp.compute.checkpoints import load_strictly, require_model_type, revision_of
+from mechinterp.sampling import Sampling
+
+_SPEAKER = "[0]"
+
+
+class CsmBackbone(Backbone):
+    """Without a voice, each take finds one of its own."""
+
+    architecture, cloning, refills = "csm", "optional", True
+
+    def __init__(self, source: str, device: torch.device, dtype: torch.dtype) -> None:
+        require_model_type(source, "csm", "CSM")
+        self._net = load_strictly(CsmForConditionalGeneration, source, device, dtype)
+        self.tokenizer, self.revision, config = load_tokenizer(source), revision_of(source), self._net.config
+        self.stack, self.head, self._codec = (
+            self._net.backbone_model,
+            self._net.lm_head,
+            self._net.codec_model.float(),
+        )
+        self.blocks, self.max_positions = self.stack.layers, config.max_position_embeddings
+        self.codebook_sizes = (config.vocab_size,) * config.num_codebooks
+        self.stop_ids = torch.tensor([config.codebook_eos_token_id], device=device)
+        self.sample_rate, self.frame_rate = self._codec.config.sampling_rate, self._codec.config.frame_rate
+        self._depth_sampling = shipped_sampling(
+            self._net.depth_decoder.generation_config, source, ("min_new_tokens",)
+        )
+        self._context = self.head.weight.new_zeros(0, config.hidden_size)
+
+    @property
+    def sampling(self) -> Sampling:
+        return shipped_sampling(self._net.generation_config, self.name)
+
+    @property
+    def stepping_parts(self) -> Sequence[nn.Module]:
+        return self.stack, self.head, self._net.depth_decoder
+
+    def _turn(self, text: str) -> tuple[Float[Tensor, "position width"], dict[int, tuple[int, int]]]:
+        before = self.tokenizer.bos_token + _SPEAKER
+        ids, spans = text_tokens(
+            self.tokenizer, before, text, self.tokenizer.eos_token, add_special_tokens=False
+        )
+        return self._net.embed_text_tokens(torch.tensor(ids, device=self.device)), spans
+
+    def clone(self, voice: Voice) -> None:
+        codes = self._codec.encode(voice.at(self.sample_rate)[None, None].to(self.device)).audio_codes.mT
+        spoken = self.stack.embed_tokens(torch.cat([codes, self.stop_ids.expand(1, 1, codes.shape[2])], 1))
+        self._context = torch.cat([self._turn(voice.text)[0], spoken[0]])
+
+    def prompt(self, text: str) -> Prompt:
+        embeds, spans = self._turn(text)
+        return Prompt(
+            torch.cat([self._context, embeds]),
+            [len(self._context) + at for at in spans],
+            list(spans.values()),
+        )
+
+    def embed(
+        self, frames: Int[Tensor, "item frame codebook"], offset: int, prompts: Sequence[Prompt]
+    ) -> Float[Tensor, "item frame width"]:
+        return self.stack.embed_tokens(frames)
+
+    def next_frame(
+        self, hidden: Float[Tensor, "item width"], draw: Draw, prompts: Sequence[Prompt]
+    ) -> tuple[Int[Tensor, "item codebook"], Tensor]:
+        depth = self._net.depth_decoder
+        frame = whole_frame(
+            depth.model,
+            hidden,
+            draw.first(self.logits(hidden)),
+            len(self.codebook_sizes),
+            lambda codebook, codes: depth.model.embed_tokens(codes + codebook * depth.vocab_size),
+            lambda codebook, state: state @ depth.codebooks_head.weight[codebook - 1],
+            draw,
+            self._depth_sampling,
+        )
+        return frame, (frame[:, :-1] == self.stop_ids).all(1)  # upstream too leaves out the last codebook
+
+    def decode(
+        self,
+        frames: Int[Tensor, "frame codebook"],
+        prompt: Prompt,
+        hidden: Float[Tensor, "frame width"] | None = None,
+    ) -> Float[np.ndarray, " sample"]:
+        frames = frames[(frames < self._codec.config.codebook_size).all(1)]  # the few ids above have no sound
+        if not len(frames):
+            return np.zeros(0, np.float32)
+        return self._codec.decode(frames.T[None]).audio_values.ravel().cpu().numpy()

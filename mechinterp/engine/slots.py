@@ -1,0 +1,141 @@
+"""The fast way to hold a batch: each row has a slot of keys and values, and a length of its own.
+
+Rows can then join at any step, grouped heads read their shared keys once, and every tensor stays at
+one address, as CUDA graphs need. This plugs into transformers' `AttentionInterface`.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, cast
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.utils.rnn import pad_sequence
+
+from mechinterp.backbones.protocol import Backbone
+from mechinterp.engine import graphs
+from mechinterp.engine.attention import attending_with
+from mechinterp.engine.hooks import Hooks
+
+_MIN_SPARE = 64
+_PROMPT_POSITIONS = 8192  # read in one pass
+
+
+class SlotContext:
+    """With `reserved` positions a row, steps that no edit touches are replayed as graphs."""
+
+    def __init__(self, model: Backbone, reserved: int | None = None) -> None:
+        self._model, self._reserved = model, reserved
+        self._recorder = graphs.recorder_for(model.device) if reserved else None
+        self._replays: dict[tuple[int, int], Callable[[], Tensor]] = {}
+        self._stores: dict[nn.Module, list[Float[Tensor, "slot head position width"]]] = {}
+        self._slots = self._capacity = 0
+        self.lengths: list[int] = []  # positions read by each row
+
+    def _padded(self, rows: int, length: int) -> tuple[int, int]:
+        return (graphs.row_bucket(rows), graphs.length_bucket(length)) if self._recorder else (rows, length)
+
+    def _make_room(self, rows: int, length: int) -> None:
+        rows, length = self._padded(rows, max(length, self._reserved or 0))
+        if rows <= self._slots and length <= self._capacity:
+            return
+        self._slots = rows
+        self._capacity = length if self._recorder else length + max(_MIN_SPARE, length // 2)
+        live, filled = len(self.lengths), max(self.lengths, default=0)
+        for pair in self._stores.values():
+            for which, old in enumerate(pair):
+                pair[which] = self._new_store(old)
+                pair[which][:live, :, :filled] = old[:live, :, :filled]
+        width = self._model.stack.config.get_text_config().hidden_size
+        self._inputs = torch.zeros(rows, 1, width, device=self._model.device, dtype=self._model.dtype)
+        self._positions = torch.zeros(rows, dtype=torch.long, device=self._model.device)
+        if self._replays:
+            self._replays, self._recorder = {}, graphs.recorder_for(self._model.device)
+
+    def _new_store(self, like: Tensor) -> Tensor:
+        # Zeros, because a masked NaN would still spread.
+        return like.new_zeros(self._slots, like.shape[1], self._capacity, like.shape[3])
+
+    def add(self, prompts: Sequence[Float[Tensor, "position width"]], rows: list[int]) -> None:
+        """Read the prompts, and give the i-th new row all but the last position of prompt rows[i]."""
+        first, longest = len(self.lengths), max(map(len, prompts))
+        self._make_room(first + len(rows), max([longest, *self.lengths]))
+        at_once = max(1, _PROMPT_POSITIONS // longest)
+        for start in range(0, len(prompts), at_once):
+            places = [(first + i, p - start) for i, p in enumerate(rows) if start <= p < start + at_once]
+            slots, sources = torch.tensor(places, device=self._model.device).T
+            # Padding on the right is never attended to, and is overwritten as the row grows.
+            embeds = pad_sequence(list(prompts[start : start + at_once]), batch_first=True)
+            with attending_with(self._model, partial(self._read_prompts, slots, sources)):
+                self._model.stack(inputs_embeds=embeds, use_cache=False)
+        self.lengths += [len(prompts[row]) - 1 for row in rows]
+
+    def _read_prompts(
+        self,
+        slots: Tensor,
+        sources: Tensor,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+    ) -> Tensor:
+        if module not in self._stores:
+            self._stores[module] = [self._new_store(key), self._new_store(value)]
+        for store, new in zip(self._stores[module], (key, value), strict=True):
+            store[slots, :, : new.shape[2]] = new[sources]
+        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+
+    def _forward(self, rows: int, length: int, run: Callable[[dict[str, Any]], Any]) -> Tensor:
+        positions = self._positions[:rows]
+        slots, columns = (torch.arange(n, device=positions.device) for n in (rows, length))
+        mask = self._inputs.new_zeros(rows, 1, 1, length).masked_fill(
+            columns > positions[:, None, None, None], -torch.inf
+        )
+
+        def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            keys, values = self._stores[module]
+            keys[slots, :, positions], values[slots, :, positions] = key[:, :, 0], value[:, :, 0]
+            # The heads that share keys stand in for query positions, so the keys are never repeated.
+            grouped = query.reshape(rows, key.shape[1], -1, query.shape[3])
+            mixed = scaled_dot_product_attention(
+                grouped, keys[:rows, :, :length], values[:rows, :, :length], mask, scale=scale
+            )
+            return mixed.reshape(rows, query.shape[1], 1, -1)
+
+        with attending_with(self._model, attend):
+            inputs = {
+                "inputs_embeds": self._inputs[:rows],
+                "position_ids": positions[:, None],
+                "use_cache": False,
+            }
+            return cast(Tensor, run(inputs))[:, 0]
+
+    def step(
+        self, inputs: Float[Tensor, "item 1 width"], hooks: Hooks, takes: list[int], frames: list[int]
+    ) -> Float[Tensor, "item width"]:
+        live, longest = len(takes), max(self.lengths) + 1
+        self._make_room(live, longest)
+        shape = rows, _ = self._padded(live, longest)
+        spare = rows - live
+        self._inputs[:live] = inputs
+        self._positions[:rows] = torch.tensor(self.lengths + [0] * spare)
+        self.lengths = [length + 1 for length in self.lengths]
+        if self._recorder and not hooks.acts_on(min(frames), max(frames)):
+            if shape not in self._replays:
+                step = partial(self._forward, *shape, lambda inputs: self._model.stack(**inputs)[0])
+                self._replays[shape] = self._recorder.record(step)
+            return self._replays[shape]()[:live]
+        # The same buffers and shapes as a replay, so that an edit changes nothing but what it edits.
+        sites = takes + [-1] * spare, torch.tensor(frames + [-1] * spare)[:, None]
+        return self._forward(*shape, lambda inputs: hooks.run(inputs, *sites))[:live]
+
+    def keep(self, rows: Int[Tensor, " item"]) -> None:
+        (moved,) = torch.where(rows != torch.arange(len(rows), device=rows.device))
+        self.lengths = [self.lengths[row] for row in rows.tolist()]
+        sources, filled = rows[moved], max(self.lengths, default=0)
+        for pair in self._stores.values() if len(moved) else ():
+            for store in pair:
+                store[moved, :, :filled] = store[sources, :, :filled]

@@ -1,0 +1,60 @@
+"""From settings to an open run. Every check comes before any writing."""
+
+from contextlib import nullcontext
+from pathlib import Path
+
+from mechinterp.errors import UserError
+from mechinterp.store.run_folder import RunFolder
+from mechinterp.study import selection
+from mechinterp.study.progress import note
+from mechinterp.study.resuming import continued
+from mechinterp.study.run import Run, load_model
+from mechinterp.study.settings import Study
+from mechinterp.study.shards import Shard
+
+
+def _write(run: Run) -> None:
+    folder = run.folder
+    before = folder.read_study()["settings"] if folder.study_path.exists() else {}
+    run.plan = continued(folder, run.plan)
+    if (
+        any(before.get(key) != run.plan["settings"][key] for key in ("patching", "judge"))
+        and "patching" in folder.summary()
+    ):
+        folder.write_results({}, {}, patching=True)  # outdated; its takes stay, so patching again is quick
+    folder.write_study(run.plan)
+
+
+def open_run(study: Study, path: str | Path, shard: Shard | None = None) -> Run:
+    """Start a run, or reopen it with these settings."""
+    folder = RunFolder(path)
+    folder.require_ours_and_writable()
+    items = selection.items(study.sets, study.stimuli, study.families, study.templates, study.counts)
+    from mechinterp.study.audit import words_missed
+
+    deaf_to = sorted(words_missed(Path(study.audit))) if study.audit else []
+    model = load_model(study)
+    from mechinterp.study.doctor import require_conformance
+    from mechinterp.study.plan import make_plan
+
+    if model.frame_rate is None and (study.judge or study.other_judges):
+        raise UserError(f"{study.name} writes text, so it needs no judge. Remove that setting.")
+    if model.frame_rate is not None:
+        study = study.model_copy(update={"judge": study.judge or model.default_judge})
+    run = Run(
+        path, continued(folder, make_plan(study, model, items) | {"judges": {}, "deaf_to": deaf_to}), shard
+    )
+    run.model = model
+    require_conformance(model, [item.text for item in run.items.values()])
+    for name in run.judge_names:
+        run.judge(name)
+    if "likelihood" in study.analyses:
+        from mechinterp.study.likelihood import language_model
+
+        language_model(study.likelihood_model, "cpu")
+    with nullcontext() if shard else folder.locked():
+        _write(run)
+    if past_limit := run.plan["past_limit"]:
+        first, reason = next(iter(past_limit.items()))
+        note(f"Leaving out {len(past_limit)} items too long for the model, such as {first} ({reason}).")
+    return run

@@ -1,0 +1,97 @@
+"""The report stage, and the same report for results that belong to no one run."""
+
+from collections.abc import Iterable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+
+import pandas as pd
+
+from mechinterp.analysis.result import Result
+from mechinterp.backbones.registry import PRESETS
+from mechinterp.report import wording
+from mechinterp.report.page import report_page
+from mechinterp.report.reference import beside_counting
+from mechinterp.store.run_folder import RunFolder, as_json
+from mechinterp.store.states import States
+from mechinterp.study.browsing import browsable_takes
+from mechinterp.study.run import Run, stage
+from mechinterp.study.settings import STATE_ANALYSES
+
+
+def _missing(run: Run) -> list[str]:
+    wanted, summary, analyses = run.wanted, run.summary, run.study.analyses
+    stages = {"synthesised": (wanted, run.generated()), "judged": (wanted, run.heard())}
+    with States(run.folder.states_files()) as states:
+        if set(analyses) & set(STATE_ANALYSES):
+            stages["captured"] = run.to_capture, {take_id: {} for take_id in states}
+    lines = [
+        f"{count} of {len(needed)} takes are not {verb}."
+        for verb, (needed, done) in stages.items()
+        if (count := len(needed.keys() - done.keys()))
+    ]
+    if absent := [wording.TITLES[name] for name in analyses if name not in summary]:
+        lines.append(f"No results yet for: {', '.join(absent)}.")
+    if summary.get("covers", run.coverage) != run.coverage:
+        lines.append("The settings have changed since the results below were computed.")
+    return lines and [*lines, "To finish it, give this folder to mechinterp run."]
+
+
+def provenance_of(run: Run) -> dict[str, str]:
+    plan, study = run.plan, run.study
+    left_out = "; ".join(f"{item_id} ({reason})" for item_id, reason in plan["past_limit"].items())
+    templates = run.summary.get("behavior", {}).get("unscorable_templates", ())
+    entries = {
+        "Checkpoint": f"{study.model} ({plan['model']['revision']})",
+        "Run on": f"{plan['model']['device']}, {plan['model']['dtype']}",
+        "Items and seeds": f"{len(plan['selected'])} items; seeds {', '.join(map(str, study.seeds))}",
+        "Left out as too long for the model": left_out,
+        "Templates left out as unscorable": ", ".join(templates),
+        "Sampling": ", ".join(
+            f"{k} {v}" for k, v in plan["sampling"].items() if v is not None and v is not False
+        ),
+        "Judge": f"{study.judge} ({plan['judges'][study.judge]['revision']})"
+        if study.judge
+        else "none: the model writes text",
+        "Method": study.method,
+        "Versions": ", ".join(f"{name} {number}" for name, number in plan["versions"].items()),
+    }
+    return {name: value for name, value in entries.items() if value}
+
+
+def published_for(runs: Iterable[Run]) -> tuple[pd.DataFrame, str]:
+    presets = {
+        spelling.lower(): name for name, preset in PRESETS.items() for spelling in (name, preset.model)
+    }
+    return beside_counting({presets.get(run.study.model.lower(), ""): run.result for run in runs})
+
+
+@stage
+def report(run: Run) -> Path:
+    """Write report.html and figures/, from whatever the run holds so far."""
+    title, takes = f"Does {run.study.name} lose count?", browsable_takes(run)
+    page, figures = report_page(
+        title, run.result, provenance_of(run), _missing(run), published_for([run]), takes
+    )
+    for name, svg in figures.items():
+        run.folder.write_file(f"figures/{name}.svg", svg)
+    run.folder.write_file(run.folder.report_path.name, page.encode())
+    return run.folder.report_path
+
+
+def write_results(
+    out: Path,
+    title: str,
+    result: Result,
+    provenance: Mapping[str, str],
+    published: tuple[pd.DataFrame, str] | None = None,
+) -> Path:
+    """Each table as CSV, summary.json and report.html, side by side in `out`."""
+    folder = RunFolder(out)
+    for name, table in result.tables.items():
+        folder.write_table(name, table)
+    folder.write_file("summary.json", as_json(result.summary | {"tables": list(result.tables)}).encode())
+    page, _ = report_page(
+        title, result, {**provenance, "mechinterp": version("mechinterp")}, published=published
+    )
+    folder.write_file(folder.report_path.name, page.encode())
+    return folder.report_path
