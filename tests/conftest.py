@@ -4,7 +4,8 @@ import torch
 import mechinterp as mi
 from mechinterp.judge import SMALL_JUDGE
 from mechinterp.judge.hearing import load_judge
-from tests import tiny
+from tests import released, tiny
+from tests.runs import SMALL
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = [
@@ -19,6 +20,39 @@ def checkpoints(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoints")
     names = {kind: f"text:{tiny.save_text_model(kind, folder / kind)}" for kind in tiny.CONFIGS}
     return names | {"llasa": f"llasa:{tiny.save_llasa(folder / 'llasa')}", "demo": "demo"}
+
+
+@pytest.fixture(scope="session")
+def families(checkpoints, tmp_path_factory):
+    """The same for the other speech families."""
+    folder = tmp_path_factory.mktemp("families")
+    folders = {
+        "qwen3-tts": released.save_qwen3_tts(folder / "qwen", released.recorded("qwen3-tts")[0]),
+        "cosyvoice2": released.save_cosyvoice2(folder / "cosy", released.recorded("cosyvoice2")[0]),
+        "f5": released.save_f5(folder / "f5", released.recorded("f5")[0]),
+        "csm": tiny.save_csm(folder / "csm"),
+        "vits": tiny.save_vits(folder / "vits"),
+    }
+    return {family: f"{family}:{path}" for family, path in folders.items()} | {"llasa": checkpoints["llasa"]}
+
+
+@pytest.fixture(scope="session")
+def voice(tmp_path_factory):
+    return {
+        "voice": str(released.save_voice(tmp_path_factory.mktemp("voice"))),
+        "voice_text": released.VOICE_TEXT,
+    }
+
+
+@pytest.fixture(scope="session")
+def tiny_judge(tmp_path_factory):
+    """A random recogniser, for studies of random models."""
+    return str(tiny.save_judge(tmp_path_factory.mktemp("judge")))
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    return mi.run(out=tmp_path_factory.mktemp("run"), **SMALL)
 
 
 @pytest.fixture(scope="session")

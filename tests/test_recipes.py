@@ -6,7 +6,7 @@ import pytest
 import soundfile
 
 import mechinterp as mi
-from mechinterp.backbones.registry import resolve
+from mechinterp.backbones.registry import PRESETS, resolve
 from mechinterp.study.settings import Study
 
 ROOT = Path(__file__).parents[1]
@@ -72,7 +72,7 @@ def test_the_audit_recipe(say, tmp_path, capsys):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("capture/*.toml")), ids=lambda path: path.stem)
 def test_the_shipped_study_files_are_valid(path):
     study = Study.read(path)
-    assert resolve(study.model)
+    assert study.model in PRESETS or resolve(study.model)
     assert mi.items(study.sets, families=study.families)
 
 

@@ -1,9 +1,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
-import time
 
 import numpy as np
 import pandas as pd
@@ -15,20 +12,7 @@ from mechinterp.store.tables import as_csv
 from mechinterp.study import synthesis
 from mechinterp.study.settings import Study
 from tests import tiny
-
-SMALL = {
-    "model": "demo",
-    "seeds": [0],
-    "families": ["word_rep", "control_word"],
-    "templates": ["t1", "t3", "t4"],
-    "counts": [2, 4, 6, 16],
-    "q_cells": "headline",
-}
-
-
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    return mi.run(out=tmp_path_factory.mktemp("run"), **SMALL)
+from tests.runs import SMALL, assert_same_run, work_files, write_study
 
 
 @pytest.fixture
@@ -47,27 +31,6 @@ def quick(checkpoints):
         "sampling": {"temperature": 1.0},
         "analyses": ["behavior", "rank"],
     }
-
-
-def write_study(path, settings):
-    lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items() if not isinstance(value, dict)]
-    lines += [f"sampling.{key} = {value}" for key, value in settings.get("sampling", {}).items()]
-    path.write_text("\n".join(lines))
-    return path
-
-
-def work_files(folder):
-    """When each piece of finished work was written."""
-    kinds = ("frames", "audio", "heard", "states", "maps")
-    return {p: p.stat().st_mtime_ns for kind in kinds for p in (folder / kind).rglob("[!.]*") if p.is_file()}
-
-
-def assert_same_run(first, second):
-    pd.testing.assert_frame_equal(mi.Run(first).takes, mi.Run(second).takes)
-    with mi.open_states(first) as ours, mi.open_states(second) as theirs:
-        assert set(ours) == set(theirs)
-        for take_id in ours:
-            np.testing.assert_allclose(ours[take_id].hidden, theirs[take_id].hidden, atol=1e-4)
 
 
 def test_a_run_holds_everything_that_the_design_names(finished, demo):
@@ -89,7 +52,7 @@ def test_a_run_holds_everything_that_the_design_names(finished, demo):
             13,
         )
     page = finished.folder.report_path.read_text()
-    assert page.count("<img") == len(list(finished.path.glob("figures/*.svg"))) >= 6
+    assert page.count("<figure>") == len(list(finished.path.glob("figures/*.svg"))) >= 6
     assert "http" not in page
 
 
@@ -154,7 +117,8 @@ def test_the_stage_commands_equal_one_run_and_name_the_missing_stage(quick, tmp_
     study, staged = write_study(tmp_path / "s.toml", quick), tmp_path / "staged"
     assert cli("synthesize", study, "--out", staged)[0] == 0
     assert "mechinterp capture" in cli("analyze", staged)[2]
-    assert "mechinterp analyze" in cli("report", staged)[2]
+    assert cli("report", staged)[0] == 0
+    assert "takes are not captured" in (staged / "report.html").read_text()
     assert [cli(stage, staged)[0] for stage in ("judge", "capture", "analyze", "report")] == [0] * 4
     status, out, _ = cli("run", study, "--out", tmp_path / "whole")
     assert (status, "Exact at k" in out) == (0, True)
@@ -169,53 +133,6 @@ def test_a_damaged_states_file_is_named_then_captured_again(finished, copied):
         mi.open_states(copied)
     mi.run(copied)
     assert_same_run(copied, finished.path)
-
-
-def start(study, out):
-    command = [sys.executable, "-m", "mechinterp", "run", study, "--out", out]
-    return subprocess.Popen(
-        command,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-    )
-
-
-@pytest.fixture(scope="module")
-def many_batches(checkpoints, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("batches")
-    settings = {
-        "model": checkpoints["llama"],
-        "counts": [2],
-        "families": ["word_rep", "control_word"],
-        "seeds": list(range(8)),
-    }
-    settings |= {"sampling": {"temperature": 1.0}, "analyses": ["rank"], "batch_size": 24}
-    study = write_study(folder / "s.toml", settings)
-    return study, mi.run(study, folder / "unbroken").path
-
-
-def test_killing_and_resuming_gives_the_unbroken_run(many_batches, tmp_path):
-    (study, unbroken), rng, kept = many_batches, np.random.default_rng(0), {}
-    for moment in ("frames/*.json", "states/.*.partial", "states/*.h5"):
-        process, seen = start(study, tmp_path), set(tmp_path.glob(moment))
-        while process.poll() is None and set(tmp_path.glob(moment)) <= seen:
-            time.sleep(0.002)
-        time.sleep(rng.uniform(0, 0.02))
-        process.kill()
-        assert process.wait() == -9
-        assert kept.items() <= work_files(tmp_path).items()
-        kept = work_files(tmp_path)
-    mi.run(study, tmp_path)
-    assert kept.items() <= work_files(tmp_path).items()
-    assert not list(tmp_path.rglob("*.partial"))
-    assert_same_run(tmp_path, unbroken)
-
-
-def test_two_workers_without_locks_give_the_single_workers_result(many_batches, tmp_path):
-    study, unbroken = many_batches
-    assert [process.wait() for process in [start(study, tmp_path), start(study, tmp_path)]] == [0, 0]
-    assert_same_run(tmp_path, unbroken)
 
 
 def test_a_model_that_never_stops_is_budget_limited_and_counted(tmp_path):
@@ -282,12 +199,6 @@ def test_the_panel_pools_runs_and_their_states(finished, tmp_path):
     assert result.summary["capacity"]["mean"] == pytest.approx(np.mean(gaps))
     assert result.tables["inside"].repeated_q.notna().all()
     assert result.tables["checkpoints"].gap[0] == finished.summary["behavior"]["gap"]
-
-
-def test_users_text_stays_text_in_the_report(quick, tmp_path):
-    page = mi.run(out=tmp_path, **quick, name="<script>alert(1)</script>").folder.report_path.read_text()
-    assert "<script>" not in page
-    assert "&lt;script&gt;" in page
 
 
 @pytest.mark.parametrize(

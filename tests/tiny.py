@@ -1,8 +1,13 @@
 """Tiny random checkpoints, saved to disk as their families release them."""
 
+import json
+import string
+
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tests import released
 
 VOCABULARY = 300
 _SMALL = {
@@ -76,4 +81,76 @@ def save_llasa(folder):
         quantization_levels=[4, 4], semantic_model_config=semantic,
     )  # fmt: skip
     tf.Xcodec2Model(codec).save_pretrained(folder / "codec")
+    return folder
+
+
+CSM_TEMPLATE = (
+    "{% for m in messages %}{{ bos_token }}[{{ m.role }}]{{ m.content[0].text }}{{ eos_token }}"
+    "{% if m.content | length > 1 %}<|AUDIO|><|audio_eos|>{% endif %}{% endfor %}"
+)
+
+
+def save_csm(folder, width=32, layers=3, depth_layers=2, codebooks=4):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens(
+        {
+            "bos_token": "<|begin|>",
+            "pad_token": "<|end|>",
+            "extra_special_tokens": ["<|AUDIO|>", "<|audio_eos|>"],
+        }
+    )
+    audio, end = tokenizer.convert_tokens_to_ids(["<|AUDIO|>", "<|audio_eos|>"])
+    shape = {
+        "num_codebooks": codebooks, "vocab_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2,
+        "intermediate_size": 3 * width,
+    }  # fmt: skip
+    depth = shape | {
+        "backbone_hidden_size": width,
+        "hidden_size": width // 2,
+        "num_hidden_layers": depth_layers,
+    }
+    config = tf.CsmConfig(
+        **shape, hidden_size=width, num_hidden_layers=layers, text_vocab_size=VOCABULARY,
+        depth_decoder_config=depth,
+        codec_config=tf.MimiConfig(**released.MIMI, num_quantizers=codebooks), audio_token_id=audio,
+        audio_eos_token_id=end, codebook_pad_token_id=31, pad_token_id=0, bos_token_id=None, codebook_size=32,
+    )  # fmt: skip
+    model = tf.CsmForConditionalGeneration(config)
+    model.load_state_dict(released.weights_of(released.shapes_of(model)))
+    model.generation_config.update(do_sample=True, temperature=0.9, top_k=50)
+    model.depth_decoder.generation_config.update(do_sample=True, temperature=0.9, top_k=50)
+    model.save_pretrained(folder)
+    tf.CsmProcessor(tf.EncodecFeatureExtractor(), tokenizer, CSM_TEMPLATE).save_pretrained(folder)
+    return folder
+
+
+def save_vits(folder):
+    torch.manual_seed(0)
+    config = tf.VitsConfig(
+        vocab_size=29, hidden_size=16, num_hidden_layers=1, ffn_dim=16, flow_size=16, spectrogram_bins=8,
+        upsample_initial_channel=16, prior_encoder_num_flows=1, posterior_encoder_num_wavenet_layers=1,
+        resblock_kernel_sizes=[3], resblock_dilation_sizes=[[1]], initializer_range=0.3,
+    )  # fmt: skip
+    tf.VitsModel(config).save_pretrained(folder)
+    (folder / "vocab.json").write_text(
+        json.dumps({c: i for i, c in enumerate(["_", " ", "'", *string.ascii_lowercase])})
+    )
+    tf.VitsTokenizer(folder / "vocab.json", pad_token="_", phonemize=False).save_pretrained(folder)
+    return folder
+
+
+SMALL_WAV2VEC2 = {
+    "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16,
+    "conv_dim": [8] * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2,
+    "initializer_range": 0.5,
+}  # fmt: skip
+
+
+def save_judge(folder):
+    torch.manual_seed(0)
+    symbols = ["<pad>", "<s>", "</s>", "<unk>", "|", "'", *string.ascii_uppercase]
+    tf.Wav2Vec2ForCTC(tf.Wav2Vec2Config(vocab_size=len(symbols), **SMALL_WAV2VEC2)).save_pretrained(folder)
+    (folder / "vocab.json").write_text(json.dumps({symbol: i for i, symbol in enumerate(symbols)}))
+    tf.Wav2Vec2CTCTokenizer(folder / "vocab.json").save_pretrained(folder)
+    tf.Wav2Vec2FeatureExtractor().save_pretrained(folder)
     return folder

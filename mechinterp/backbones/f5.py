@@ -22,7 +22,7 @@ from mechinterp.store.tables import read_text
 # Upstream's configurations, and whether each is from the first release.
 _VARIANTS = {"F5TTS_v1_Base": False, "F5TTS_v1_Small": False, "F5TTS_Base": True, "F5TTS_Small": True}
 _MARKS = str.maketrans(";\u201c\u201d\u2018\u2019", ",\"\"''")
-_WORD = re.compile(r"[a-zA-Z0-9]+(?:[.\-_+#&%][0-9]+)?%?")
+_WORD = re.compile(r"[a-zA-Z0-9]+(?:[._-][a-zA-Z0-9]+)*%?|[+#&._%-]+")
 _LONGEST_REFERENCE_S, _SILENCE_DB, _CHUNK_S, _PAUSE_S = 12, -42, 0.01, 0.05
 
 
@@ -33,8 +33,8 @@ def spelt(text: str) -> str:
     text = text.translate(_MARKS)
 
     def spaced(word: re.Match) -> str:
-        before = text[: word.start()][-1:]
-        return " " * (len(word[0]) > 1 and before.isascii() and before not in " :'\"") + word[0]
+        before = text[max(word.start() - 1, 0) : word.start()]
+        return " " * (len(word[0]) > 1 and before not in " :'\"") + word[0]
 
     return _WORD.sub(spaced, text)
 

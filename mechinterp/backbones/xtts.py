@@ -70,7 +70,7 @@ class XttsBackbone(Backbone):
             except (RuntimeError, pickle.UnpicklingError) as error:
                 cause = " ".join(str(error).split())[:200]
                 raise UserError(f"{source!r} is not a whole XTTS checkpoint: {cause}") from error
-        self._net.to(device).requires_grad_(False).eval()
+        self._net.to(device).requires_grad_(False).train(False)
         self._language, self._gpt, self.revision = (
             language.partition("-")[0],
             self._net.gpt,
@@ -154,7 +154,7 @@ class XttsBackbone(Backbone):
         prompt: Prompt,
         hidden: Float[Tensor, "frame width"] | None = None,
     ) -> Float[np.ndarray, " sample"]:
-        if hidden is None or not len(frames):
+        if hidden is None or not len(hidden):
             return np.zeros(0, np.float32)
         return (
             self._net.hifigan_decoder(self._gpt.final_norm(hidden)[None].float(), g=self._speaker)

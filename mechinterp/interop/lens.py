@@ -8,8 +8,9 @@ from transformer_lens import ActivationCache
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 from transformers import AutoModelForCausalLM
 
-from mechinterp.backbones.protocol import Backbone
+from mechinterp.backbones.protocol import Backbone, autoregressive
 from mechinterp.engine.points import OUTPUT, PATTERN, Point
+from mechinterp.errors import UserError
 from mechinterp.store.states import TakeStates
 
 
@@ -18,6 +19,8 @@ def to_transformer_lens(model: Backbone) -> Any:
 
     It is a copy because TransformerLens replaces modules, and may fold weights, in place.
     """
+    if (kind := autoregressive(model).stack.config.model_type) == "csm":
+        raise UserError(f"TransformerLens has no adapter for {kind}. Edits, mi.activations and nnsight work.")
     stack, head = copy.deepcopy((model.stack, model.head))
     # The bridge wants a whole language model, and a speech stack need not come inside one.
     with torch.device("meta"):

@@ -1,11 +1,11 @@
-"""A run folder. Each finished batch is one file that never changes, so workers need no locks."""
+"""A run folder. Each finished batch is one file that never changes, so shards need no locks."""
 
 import errno
 import hashlib
 import json
 import math
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -49,10 +49,6 @@ def read_json(path: Path, remedy: str = "") -> Any:
         raise UserError(f"{path} is damaged ({error}). {remedy}".strip()) from error
 
 
-class FolderInUseError(UserError):
-    """Another process holds the folder's lock."""
-
-
 class RunFolder:
     format, index, kind = "mechinterp-run", "study.json", "run"
 
@@ -78,20 +74,16 @@ class RunFolder:
             raise UserError(f"{self.path} holds other files and is not a {self.kind}. Choose another --out.")
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """One command at a time. The system frees the lock when its holder dies."""
+    def locked(self, say: Callable[[str], None]) -> Iterator[None]:
+        """One command at a time; another waits its turn. The system frees the lock when its holder dies."""
         self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path.resolve() / _LOCK, is_singleton=True, fallback_to_soft=False)
         with ExitStack() as held:
             try:
-                held.enter_context(
-                    FileLock(
-                        self.path.resolve() / _LOCK, timeout=0, is_singleton=True, fallback_to_soft=False
-                    )
-                )
+                held.enter_context(lock.acquire(timeout=0))
             except Timeout:
-                raise FolderInUseError(
-                    f"Another command is working in {self.path}. Wait for it, or choose another --out."
-                ) from None
+                say(f"Waiting for another command that is working in {self.path}")
+                held.enter_context(lock)
             except OSError as error:
                 # Some cluster file systems have no locks. Files are still written whole or not at all.
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):

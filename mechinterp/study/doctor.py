@@ -31,7 +31,7 @@ def _intelligible(model: Model, sentence: str, judge: str | None) -> Check:
     from mechinterp.judge.hearing import hear, load_judge
 
     listener = load_judge(judge or model.default_judge, model.device) if model.frame_rate else None
-    item = Item("sentence", "sentence_rep", "", 1, sentence, sentence.split()[0].lower(), 1, (), "custom")
+    item = Item("sentence", "sentence_rep", "", sentence, 1, words_of(sentence)[0], 1, (), "custom")
     budget = round(_MAX_FRAMES_S * model.frame_rate) if model.frame_rate else _TEXT_FRAMES
     transcripts = [
         hear(listener, output, model.sample_rate, item)["transcript"] if listener else output

@@ -3,12 +3,11 @@
 import json
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mechinterp.errors import UserError, unknown
-from mechinterp.store.run_folder import FolderInUseError, digest
+from mechinterp.store.run_folder import digest
 from mechinterp.study.preparing import open_run
 from mechinterp.study.progress import note
 from mechinterp.study.run import Run
@@ -73,16 +72,13 @@ def _work_on_shard(run: Run, shard: Shard) -> bool:
 
 def work(run: Run) -> None:
     """Whatever the run, or its shard, still lacks. The shard that finishes last goes on to the results."""
-    if shard := run.shard:
-        if _work_on_shard(run, shard):
-            run.shard = None
-            with suppress(FolderInUseError):  # two shards ended together, and the other is at it
-                work(run)
+    if run.shard and not _work_on_shard(run, run.shard):
         return
+    run.shard = None
     from mechinterp.study.analysing import analyze
     from mechinterp.study.reporting import report
 
-    with run.folder.locked():
+    with run.working():
         _per_take_stages(run)
         analyze(run)
         if "patching" in run.study.analyses:

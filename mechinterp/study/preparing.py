@@ -52,7 +52,7 @@ def open_run(study: Study, path: str | Path, shard: Shard | None = None) -> Run:
         from mechinterp.study.likelihood import language_model
 
         language_model(study.likelihood_model, "cpu")
-    with nullcontext() if shard else folder.locked():
+    with nullcontext() if shard else folder.locked(note):
         _write(run)
     if past_limit := run.plan["past_limit"]:
         first, reason = next(iter(past_limit.items()))

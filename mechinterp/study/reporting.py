@@ -14,7 +14,7 @@ from mechinterp.report.reference import beside_counting
 from mechinterp.store.run_folder import RunFolder, as_json
 from mechinterp.store.states import States
 from mechinterp.study.browsing import browsable_takes
-from mechinterp.study.run import Run, stage
+from mechinterp.study.run import Run
 from mechinterp.study.settings import STATE_ANALYSES
 
 
@@ -65,9 +65,8 @@ def published_for(runs: Iterable[Run]) -> tuple[pd.DataFrame, str]:
     return beside_counting({presets.get(run.study.model.lower(), ""): run.result for run in runs})
 
 
-@stage
 def report(run: Run) -> Path:
-    """Write report.html and figures/, from whatever the run holds so far."""
+    """Write report.html and figures/, from whatever the run holds so far, even while it is running."""
     title, takes = f"Does {run.study.name} lose count?", browsable_takes(run)
     page, figures = report_page(
         title, run.result, provenance_of(run), _missing(run), published_for([run]), takes

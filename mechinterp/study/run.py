@@ -18,7 +18,7 @@ from mechinterp.stimuli import CONTROL, REPEATED, Item
 from mechinterp.store.run_folder import Records, RunFolder, digest
 from mechinterp.study.conditions import ORACLE
 from mechinterp.study.progress import note
-from mechinterp.study.resuming import FRAMES, require_same
+from mechinterp.study.resuming import FRAMES, continued, require_same
 from mechinterp.study.settings import Study
 from mechinterp.study.shards import Shard
 from mechinterp.take import Take
@@ -58,8 +58,11 @@ class Run:
     @contextmanager
     def working(self) -> Iterator[None]:
         """Keep other commands out of the folder meanwhile. Shards share it, and take no lock."""
-        with nullcontext() if self.shard else self.folder.locked():
+        with nullcontext() if self.shard else self.folder.locked(note):
             self.require_unchanged()
+            if self.folder.read_study()["settings"] != self.plan["settings"]:  # another command came between
+                self.plan = continued(self.folder, self.plan)
+                self.folder.write_study(self.plan)
             yield
 
     def require_unchanged(self) -> None:

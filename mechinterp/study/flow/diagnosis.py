@@ -28,7 +28,7 @@ from mechinterp.store.states import writing_states
 from mechinterp.study.flow.evaluation import judge_for
 from mechinterp.study.flow.scoring import Scorer
 from mechinterp.study.flow.trials import Clip, Models, TrialFolder, Trials, cases_for, load_flow, model_names
-from mechinterp.study.progress import progress
+from mechinterp.study.progress import note, progress
 from mechinterp.study.reporting import write_results
 from mechinterp.take import Take
 
@@ -147,7 +147,7 @@ def diagnose_flow(
     scorer, result = Scorer(folder, device, judge if removal else None, None, None), Result()
     updates, cosines, layouts, provenance = [], [], [], {}
     clips: list[Clip] = []
-    with folder.locked():
+    with folder.locked(note):
         folder.write_study({})
         for label, name in names.items():
             trials = Trials(label, load_flow(name, device, dtype), cases, folder, true_duration)

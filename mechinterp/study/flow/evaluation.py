@@ -15,6 +15,7 @@ from mechinterp.sampling import Euler
 from mechinterp.study.flow.resources import resources
 from mechinterp.study.flow.scoring import PAPER_JUDGE, Scorer
 from mechinterp.study.flow.trials import Models, TrialFolder, Trials, cases_for, load_flow, model_names
+from mechinterp.study.progress import note
 from mechinterp.study.reporting import write_results
 
 
@@ -50,7 +51,7 @@ def evaluate_flow(
     folder.require_ours_and_writable()
     cases = cases_for(names, sentences, audio_root, limit)
     scorer, clips, measured, provenance = Scorer(folder, device, judge, speaker_model, utmos), [], [], {}
-    with folder.locked():
+    with folder.locked(note):
         folder.write_study({})
         for label, name in names.items():
             trials = Trials(label, load_flow(name, device, dtype), cases, folder, true_duration)
@@ -67,7 +68,8 @@ def evaluate_flow(
         result.add("flow_scores", flow_scores(scorer.table(clips), scorer.missing))
         result.tables["flow_resources"] = pd.DataFrame(measured)
         provenance |= {
-            "Sentences": f"{len(cases)} from {sentences or 'the generated test list'}; seeds {', '.join(map(str, chosen_seeds))}",
+            "Sentences": f"{len(cases)} from {sentences or 'the generated test list'}",
+            "Seeds": ", ".join(map(str, chosen_seeds)),
             "Sampling": f"guidance {eulers[0].guidance}, sway {eulers[0].sway}",
             "Judge": f"{scorer.judge.name} ({scorer.judge.revision})" if scorer.judge else "none",
             "Speaker model": str(speaker_model or "none"),

@@ -73,11 +73,6 @@ def _fit_features(recordings: list[Recording], folder: FlowFolder, seed: int) ->
 
 
 def prepare(recipe: Recipe, folder: FlowFolder) -> tuple[list[Recording], list[int]]:
-    folder.require_ours_and_writable()
-    if recipe.data is None:
-        raise UserError(
-            "Name the speech to train on with --data: a LibriTTS folder, or a CSV of audio and text."
-        )
     index: dict[str, Any] = {"settings": recipe.model_dump(mode="json")}
     if recipe.data == GENERATED:
         from mechinterp.study.flow.generated import write_generated

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import nullcontext
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,17 @@ import numpy as np
 import pandas as pd
 import torch
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from accelerate.utils import broadcast_object_list, send_to_device
+from torch import nn
 from torch.utils.data import DataLoader
 
 from mechinterp.backbones.trained_flow import read_features
-from mechinterp.compute.device import pick_device, pick_dtype
+from mechinterp.compute.device import pick_device, pick_dtype, seeded
 from mechinterp.errors import UserError
 from mechinterp.flow.dit import DiT
 from mechinterp.flow.layouts import name_of
-from mechinterp.flow.objective import FlowLoss
+from mechinterp.flow.objective import Batch, FlowLoss
 from mechinterp.flow.optimiser import Optimiser
 from mechinterp.flow.settings import Training
 from mechinterp.flow.symbols import Symbols
@@ -25,7 +28,7 @@ from mechinterp.store.flow_folder import FlowFolder
 from mechinterp.study.flow.batches import Batches
 from mechinterp.study.flow.preparing import prepare
 from mechinterp.study.flow.recipe import Recipe
-from mechinterp.study.progress import progress
+from mechinterp.study.progress import note, progress
 
 _MAX_READERS, _MAX_CURVE_POINTS = 8, 500
 
@@ -33,6 +36,10 @@ _MAX_READERS, _MAX_CURVE_POINTS = 8, 500
 def _accelerator(training: Training, device: str | None) -> Accelerator:
     chosen = pick_device(device)
     dtype = pick_dtype(None if training.precision == "auto" else training.precision, chosen)
+    if not torch.distributed.is_initialized():
+        AcceleratorState._reset_state(True)  # or an earlier call's device and precision would stay
+    if chosen.index is not None and chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
     accelerator = Accelerator(
         cpu=chosen.type == "cpu", mixed_precision="bf16" if dtype == torch.bfloat16 else "no"
     )
@@ -74,57 +81,66 @@ def _publish(folder: FlowFolder, optimiser: Optimiser, losses: list[float]) -> N
     folder.write_file("loss.svg", as_image(loss_curve(curve).figure, "svg"))
 
 
+def _gradients(
+    accelerator: Accelerator, loss_of: nn.Module, batches: list[tuple[int, Batch | UserError]], seed: int
+) -> float:
+    """Add up this process's share of one update's gradients. Returns the loss over all processes."""
+    total = torch.zeros((), device=accelerator.device)
+    for part, (number, batch) in enumerate(batches, 1):
+        if isinstance(batch, UserError):
+            raise batch
+        torch.manual_seed(np.random.SeedSequence([seed, number]).generate_state(1)[0])
+        with nullcontext() if part == len(batches) else accelerator.no_sync(loss_of):
+            loss = loss_of(send_to_device(batch, accelerator.device)) / len(batches)
+            accelerator.backward(loss)
+        total += loss.detach()
+    return accelerator.reduce(total, "mean").item()
+
+
+def _train(recipe: Recipe, folder: FlowFolder, accelerator: Accelerator) -> None:
+    training, is_main = recipe.training, accelerator.is_main_process
+    batches, network = _batches(recipe, folder, accelerator)
+    optimiser, losses = Optimiser(network, training), []
+    if state := folder.read_checkpoint():
+        optimiser.restore(state)
+        losses = state["losses"].tolist()
+        if is_main:  # a kill may have come between the checkpoint and what follows from it
+            _publish(folder, optimiser, losses)
+    loss_of = accelerator.prepare(FlowLoss(network, training))
+    first, end = (update * training.batches_per_update for update in (len(losses), training.updates))
+    numbers = range(first + accelerator.process_index, end, accelerator.num_processes)
+    readers = 0 if batches.in_memory else min(_MAX_READERS, torch.get_num_threads())
+    loader = zip(numbers, DataLoader(batches, None, sampler=numbers, num_workers=readers), strict=True)
+
+    with progress("Training", training.updates, len(losses), shown=is_main) as advance:
+        for update in range(len(losses), training.updates):
+            own = list(islice(loader, training.batches_per_update // accelerator.num_processes))
+            losses.append(_gradients(accelerator, loss_of, own, training.seed))
+            if not optimiser.step(update):
+                raise UserError(
+                    f"The gradients are NaN or infinite at update {update + 1}. Any checkpoint is kept. "
+                    "Try a lower learning_rate, or float32 precision."
+                )
+            advance(1)
+            if is_main and (len(losses) % training.checkpoint_every == 0 or len(losses) == training.updates):
+                folder.write_checkpoint(optimiser.state() | {"losses": torch.tensor(losses)})
+                _publish(folder, optimiser, losses)
+
+
 def train_flow(
     recipe: str | Path = "small", out: str | Path | None = None, device: str | None = None, **settings: Any
 ) -> Path:
     """Train a flow model into the folder `out`, or resume it. Keywords override the recipe's settings."""
     chosen = Recipe.read(recipe, **settings)
+    if chosen.data is None:
+        raise UserError(
+            "Name the speech to train on with --data: a LibriTTS folder, or a CSV of audio and text."
+        )
     name = re.sub(r"\W+", "-", f"flow {Path(recipe).stem} {name_of(chosen.model.layout)}")[:100]
-    folder, training = FlowFolder(out or Path("artifacts") / name), chosen.training
-    accelerator = _accelerator(training, device)
-    with (
-        torch.random.fork_rng([accelerator.device] * (accelerator.device.type == "cuda")),
-        torch.enable_grad(),
-    ):
-        batches, network = _batches(chosen, folder, accelerator)
-        optimiser, losses = Optimiser(network, training), []
-        if state := folder.read_checkpoint():
-            optimiser.restore(state)
-            losses = state["losses"].tolist()
-        loss_of = accelerator.prepare(FlowLoss(network, training))
-        share = training.batches_per_update // accelerator.num_processes
-        first, end = (update * training.batches_per_update for update in (len(losses), training.updates))
-        numbers = range(first + accelerator.process_index, end, accelerator.num_processes)
-        readers = 0 if batches.in_memory else min(_MAX_READERS, torch.get_num_threads())
-        loader = zip(numbers, DataLoader(batches, None, sampler=numbers, num_workers=readers), strict=True)
-
-        with progress(
-            "Training", training.updates, len(losses), shown=accelerator.is_main_process
-        ) as advance:
-            for update in range(len(losses), training.updates):
-                total = torch.zeros((), device=accelerator.device)
-                for part in range(share):
-                    number, batch = next(loader)
-                    if isinstance(batch, UserError):
-                        raise batch
-                    torch.manual_seed(np.random.SeedSequence([training.seed, number]).generate_state(1)[0])
-                    with nullcontext() if part == share - 1 else accelerator.no_sync(loss_of):
-                        loss = loss_of(send_to_device(batch, accelerator.device)) / share
-                        accelerator.backward(loss)
-                    total += loss.detach()
-                if not optimiser.step(update):
-                    raise UserError(
-                        f"The gradients are NaN or infinite at update {update + 1}. Any checkpoint is kept. "
-                        'Try a lower learning_rate, or precision = "float32".'
-                    )
-                losses.append(accelerator.reduce(total, "mean").item())
-                advance(1)
-                if accelerator.is_main_process and (
-                    len(losses) % training.checkpoint_every == 0 or len(losses) == training.updates
-                ):
-                    folder.write_checkpoint(optimiser.state() | {"losses": torch.tensor(losses)})
-                    _publish(folder, optimiser, losses)
-    if accelerator.is_main_process and not numbers:  # a kill may have come between the last two writes
-        _publish(folder, optimiser, losses)
+    folder, accelerator = FlowFolder(out or Path("artifacts") / name), _accelerator(chosen.training, device)
+    folder.require_ours_and_writable()
+    lock = folder.locked(note) if accelerator.is_main_process else nullcontext()
+    with lock, seeded(chosen.training.seed, accelerator.device), torch.enable_grad():
+        _train(chosen, folder, accelerator)
     accelerator.wait_for_everyone()
     return folder.path

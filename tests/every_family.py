@@ -1,0 +1,57 @@
+"""What every autoregressive family must do. The extras' tests use it too."""
+
+import numpy as np
+import torch
+
+import mechinterp as mi
+from mechinterp.engine.conformance import conformance
+from tests.released import TEXTS
+
+
+def assert_conforms(name, **loading):
+    for dtype in ("bfloat16", "float32"):
+        model = mi.load(name, dtype=dtype, **loading)
+        checks = list(conformance(model, TEXTS))
+        assert [check for check in checks if not check.passed] == []
+
+    texts = [*TEXTS, "very " * 5, "No."]
+    together = mi.generate(model, texts, seeds=[0, 1], max_frames=[3, 14, 9, 20], batch_size=3)
+    for take, budget in zip(together[1::2], [3, 14, 9, 20], strict=True):
+        assert np.array_equal(
+            mi.generate(model, take.text, seeds=1, max_frames=budget)[0].frames, take.frames
+        )
+    spans = model.prompt(TEXTS[1]).text_spans
+    assert "".join(TEXTS[1][start:end] for start, end in spans) == TEXTS[1]
+    return model
+
+
+def assert_wraps_in_transformer_lens(model):
+    (take,) = mi.generate(model, TEXTS[1], max_frames=5)
+    _, cache = mi.to_transformer_lens(model).run_with_cache(mi.embeddings(model, take))
+    ours = mi.activations(model, take, ["blocks.1.hook_out"])["blocks.1.hook_out"]
+    torch.testing.assert_close(cache["blocks.1.hook_out"][0, -len(ours) - 1 : -1], ours, atol=1e-4, rtol=1e-4)
+
+
+def assert_runs_a_whole_study(name, out, judge, budget_s, **settings):
+    """By the paper's method, which analyses takes even if they are noise."""
+    patching = {
+        "templates": ["t1", "t3"],
+        "counts": [4],
+        "seeds": [0],
+        "doses": [1],
+        "layers": [1],
+        "frames": [0, 2],
+    }
+    run = mi.run(
+        out=out, model=name, judge=judge, method="paper", budget_s=budget_s, seeds=[0], patching=patching,
+        families=["word_rep", "control_word"], templates=["t1", "t3"], counts=[2, 6],
+        analyses=["behavior", "rank", "jacobian", "probe", "flatness", "patching"], **settings,
+    )  # fmt: skip
+    assert len(run.takes) == 8
+    assert run.summary["patching"]["self_patch_exact"]
+    take = max(run.generated_takes().values(), key=lambda take: len(take.frames))
+    assert mi.map_singular_values(run.model, take, anchor=0, lag=2)[0] > 0
+    with mi.open_states(out) as states:
+        attention = states[take.id].attention
+    assert attention.shape[2:] == (len(take.frames), len(run.model.prompt(take.text).text_spans))
+    assert 0 < attention.sum(-1).max() <= 1 + 1e-5
