@@ -1,5 +1,6 @@
 """The one exception that means "the input is at fault", and its usual wording."""
 
+import reprlib
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
@@ -35,7 +36,7 @@ def invalid(error: "ValidationError", known: Iterable[str]) -> UserError:
         return UserError(f"The setting {name!r} is required.")
     if fault["type"] == "value_error":
         return UserError(str(fault["ctx"]["error"]))
-    return UserError(f"Setting {name!r} cannot be {fault['input']!r}. {fault['msg']}.")
+    return UserError(f"Setting {name!r} cannot be {reprlib.repr(fault['input'])}. {fault['msg']}.")
 
 
 def require_method(method: str) -> None:

@@ -5,7 +5,7 @@ import mechinterp as mi
 from mechinterp.judge import SMALL_JUDGE
 from mechinterp.judge.hearing import load_judge
 from tests import released, tiny
-from tests.runs import SMALL
+from tests.runs import SMALL, write_study
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = [
@@ -53,6 +53,21 @@ def tiny_judge(tmp_path_factory):
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory):
     return mi.run(out=tmp_path_factory.mktemp("run"), **SMALL)
+
+
+@pytest.fixture(scope="session")
+def many_batches(checkpoints, tmp_path_factory):
+    """A study file with work enough to interrupt, and its unbroken run."""
+    folder = tmp_path_factory.mktemp("batches")
+    settings = {"model": checkpoints["llama"], "counts": [2], "families": ["word_rep", "control_word"]}
+    settings |= {
+        "seeds": list(range(8)),
+        "sampling": {"temperature": 1.0},
+        "analyses": ["rank"],
+        "batch_size": 8,
+    }
+    study = write_study(folder / "s.toml", settings)
+    return study, mi.run(study, folder / "unbroken").path
 
 
 @pytest.fixture(scope="session")

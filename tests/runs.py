@@ -1,6 +1,10 @@
 """Helpers for tests of run folders."""
 
 import json
+import os
+import signal
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -72,3 +76,15 @@ def write_flow_recipe(folder, say):
     )
     (folder / "tiny.toml").write_text(_FLOW_RECIPE)
     return folder / "tiny.toml"
+
+
+def start(*arguments):
+    """The command line in a process of its own, on one thread."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "mechinterp", *map(str, arguments)],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job would ignore it
+    )

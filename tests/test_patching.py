@@ -20,7 +20,7 @@ SMALL = {"frames": [0, counter.FRAMES], "seeds": [0], "doses": [1, 2]}
 
 @pytest.fixture(autouse=True)
 def register(monkeypatch):
-    monkeypatch.setitem(registry.FAMILIES, "counter", "tests.counter:Counter")
+    monkeypatch.setitem(registry.FAMILIES, "counter", registry.Family("tests.counter:Counter"))
 
 
 def prepared(source, folder, patching=SMALL, **settings):

@@ -212,7 +212,8 @@ def generate_batches(
 
     With `keep_shape`, finished rows stay in the batch. It is meant for requests of one text.
     """
-    queue = _Queue(model, requests, sampling, Hooks(model, edits), batch_size or _MAX_ROWS[model.device.type])
+    max_rows = batch_size or _MAX_ROWS[model.device.type]
+    queue = _Queue(model, requests, sampling, Hooks(model, edits), max_rows)
     pack = max((request.max_frames for request in requests), default=0) >= _STEPS_WORTH_PACKING
     while queue.unfinished:
         takes: dict[int, Take] = {}
@@ -221,7 +222,7 @@ def generate_batches(
             with torch.inference_mode(), fast_linear(*model.stepping_parts, pack=pack):
                 while (
                     queue.unfinished
-                    and len(takes) < _HAND_OVER_TAKES
+                    and len(takes) < min(max_rows, _HAND_OVER_TAKES)
                     and not (takes and time.monotonic() > due)
                 ):
                     if finished := queue.step(keep_shape):

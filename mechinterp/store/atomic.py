@@ -26,6 +26,10 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             with temporary.open("r+b") as file:
                 os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        if not error.errno:
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), str(path)) from error  # not the temporary name
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -108,6 +108,8 @@ class RunFolder:
     def file(self, *parts: str) -> Path:
         """A path inside the run, with its folder made."""
         path = self.path.joinpath(*parts)
+        if any(Path(part).is_absolute() or ".." in Path(part).parts for part in parts):
+            raise UserError(f"{self.path} names a file outside the folder: {parts[-1]!r}.")
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 

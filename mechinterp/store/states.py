@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, unquote
@@ -147,6 +148,11 @@ class TakeStates:
 
     def attention_at(self, layer: int) -> Float[np.ndarray, "head frame text"]:
         return self._read("attention", self._slot(layer, self.attention_layers), 1)[0]
+
+    def is_finite(self) -> bool:
+        """Reads one layer at a time."""
+        arrays = chain(map(self.hidden_at, self.layers), map(self.attention_at, self.attention_layers))
+        return all(np.isfinite(array).all() for array in arrays)
 
     def _slot(self, layer: int, stored: list[int]) -> int:
         if layer not in stored:

@@ -39,22 +39,28 @@ def _likelihood(run: Run) -> Result:
 def analyze(run: Run) -> None:
     study, method = run.study, run.study.method
     takes, copies = flagged(run.takes, run.plan["deaf_to"]), run.copies
-    result = Result()
+    result, reads_states = Result(), set(study.analyses) & set(STATE_ANALYSES)
     with States(run.folder.states_files()) as states:
-        if set(study.analyses) & set(STATE_ANALYSES) and (absent := run.to_capture.keys() - states.keys()):
+        if reads_states and (absent := run.to_capture.keys() - states.keys()):
             raise UserError(f"{len(absent)} takes have no states yet. Run: mechinterp capture {run.path}")
+        not_finite = (
+            sorted(t for t in run.to_capture if t in states and not states[t].is_finite())
+            if reads_states
+            else []
+        )
+        usable = {take_id: states[take_id] for take_id in states.keys() - set(not_finite)}
         for name in (name for name in study.analyses if name != "patching"):  # a stage of its own
             note(f"Analysing: {name}")
             if name == "behavior":
                 counts = _behavior(run, takes)
                 result = Result(result.tables | counts.tables, result.summary | counts.summary)
             elif name == "rank":
-                result.add(name, capacity(takes, states, method))
+                result.add(name, capacity(takes, usable, method))
             elif name == "probe":
-                result.add(name, count_probes(takes, states, copies, method))
+                result.add(name, count_probes(takes, usable, copies, method))
             elif name == "flatness":
-                result.add(name, flatness_analysis(takes, states, run.items, method))
-                result.add("pointing", pointing(takes, states, run.items, copies))
+                result.add(name, flatness_analysis(takes, usable, run.items, method))
+                result.add("pointing", pointing(takes, usable, run.items, copies))
             elif name == "jacobian":
                 result.add(name, contraction(measured_maps(run), method))
             else:
@@ -65,4 +71,4 @@ def analyze(run: Run) -> None:
         "covers": run.coverage,
         "past_limit": sorted(run.plan["past_limit"]),
     }
-    run.folder.write_results(result.tables, about | result.summary)
+    run.folder.write_results(result.tables, about | {"not_finite": not_finite} | result.summary)

@@ -1,0 +1,121 @@
+"""Slots, refilling, graph replay and running out of memory, each against the plain way."""
+
+import numpy as np
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import mechinterp as mi
+from mechinterp.engine import decode, graphs
+from mechinterp.engine.padded import PaddedContext
+from mechinterp.engine.slots import SlotContext
+from tests.conftest import DEVICES
+
+TEXTS = [f"{'a longer text ' * (i % 3)}{i}" for i in range(11)]
+BUDGETS = [3, 30, 5, 2, 17, 4, 9, 1, 25, 6, 8]
+OPTIONS = {"max_frames": BUDGETS, "temperature": 1.0, "repetition_penalty": 1.3, "repetition_aware": 0.1}
+
+
+class Tracer:
+    """Stands in for CUDA's recorder. Like it, a trace fixes Python's values and the tensors' addresses,
+    skips hooks, and fails on anything that reads a tensor's contents."""
+
+    replays = 0
+
+    def record(self, step):
+        step()
+        traced = make_fx(lambda: step())()
+
+        def replay():
+            Tracer.replays += 1
+            return traced()
+
+        return replay
+
+
+def frames_of(takes):
+    return [take.frames.tolist() for take in takes]
+
+
+def plainly(model, monkeypatch, **options):
+    with monkeypatch.context() as patch:
+        patch.setattr(decode, "new_context", lambda model, *_: PaddedContext(model))
+        return frames_of(mi.generate(model, TEXTS, **OPTIONS | options))
+
+
+@pytest.fixture
+def graphed(monkeypatch):
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(graphs, "recorder_for", lambda device: Tracer())
+    monkeypatch.setattr(graphs, "_LENGTH_STEP", 32)
+
+
+@pytest.mark.filterwarnings("error:.*will run slower")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "granite"])
+def test_waiting_items_take_the_places_of_finished_ones(checkpoints, kind, device, monkeypatch):
+    model, sizes = mi.load(checkpoints[kind], device, "float32"), []
+    with model.head.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0]))):
+        plain = plainly(model, monkeypatch, batch_size=4)
+        plain_steps = len(sizes)
+        assert frames_of(mi.generate(model, TEXTS, **OPTIONS, batch_size=4)) == plain
+    assert max(sizes) == 4
+    assert len(sizes) - plain_steps < 0.8 * plain_steps
+
+
+@pytest.mark.filterwarnings("error:.*will run slower")
+def test_replayed_steps_equal_plain_ones_and_edits_still_fire(checkpoints, graphed, monkeypatch):
+    model, fired, before = mi.load(checkpoints["llama"], dtype="float32"), [], Tracer.replays
+
+    def noting(states, sites):
+        fired.extend(zip(sites.takes.tolist(), sites.frames.tolist(), strict=True))
+        return -states
+
+    edits = [mi.Edit(1, range(4, 6), noting)]
+    takes = mi.generate(model, TEXTS, **OPTIONS, edits=edits, batch_size=5)
+    assert sorted(fired) == [
+        (i, t) for i, take in enumerate(takes) for t in (4, 5) if t < len(take.frames) + (not take.hit_cap)
+    ]
+    assert frames_of(takes) == plainly(model, monkeypatch, edits=edits) != plainly(model, monkeypatch)
+    assert torch.cuda.is_available() or Tracer.replays > before + 15
+
+
+def test_a_users_own_hook_is_never_passed_by(checkpoints, graphed):
+    model, calls = mi.load(checkpoints["llama"], dtype="float32"), []
+    model.stop_ids = model.stop_ids[:0]
+    mi.generate(model, "abc", max_frames=2)
+    with model.blocks[1].register_forward_hook(lambda *_: calls.append(1)):
+        mi.generate(model, "abc", max_frames=9)
+    assert len(calls) == 1 + 9
+
+
+def test_a_fast_path_that_disagrees_is_not_used(checkpoints, monkeypatch):
+    model, step = mi.load(checkpoints["llama"], "cpu"), SlotContext.step
+    monkeypatch.setattr(SlotContext, "step", lambda *arguments: 1.01 * step(*arguments))
+    with pytest.warns(UserWarning, match="without the fast cache: it differs by 1.0%"):
+        takes = mi.generate(model, TEXTS, **OPTIONS)
+    assert frames_of(takes) == plainly(model, monkeypatch)
+
+
+def test_row_buckets_waste_at_most_a_third():
+    rows = np.arange(1, 600)
+    buckets = np.array([graphs.row_bucket(int(n)) for n in rows])
+    assert ((rows <= buckets) & (buckets < 1.5 * rows)).all()
+    assert len(set(buckets)) == 19
+
+
+@pytest.mark.parametrize("room", [3, 0])
+def test_running_out_of_memory_shrinks_the_batch_and_goes_on(llama, monkeypatch, room):
+    expected, steps = plainly(llama, monkeypatch), []
+
+    def allocate(_, inputs):
+        steps.append(len(inputs[0]))
+        if len(steps) > 2 and len(inputs[0]) > room:  # once some takes are finished
+            raise torch.OutOfMemoryError
+
+    with llama.head.register_forward_pre_hook(allocate):
+        if room:
+            assert frames_of(mi.generate(llama, TEXTS, **OPTIONS)) == expected
+        else:
+            with pytest.raises(mi.UserError, match="ran out of memory"):
+                mi.generate(llama, TEXTS, **OPTIONS)
