@@ -42,3 +42,7 @@ def invalid(error: "ValidationError", known: Iterable[str]) -> UserError:
 def require_method(method: str) -> None:
     if method not in METHODS:
         raise unknown("method", method, METHODS)
+
+
+def out_of_memory(name: str) -> UserError:
+    return UserError(f"{name} ran out of memory on its GPU. Free some, or lower budget_s or batch_size.")

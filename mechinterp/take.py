@@ -23,6 +23,7 @@ class Take:
     hit_cap: bool = False  # stopped by the budget, not by the model
     edit_cut_short: bool = False  # ended before the last frame that an edit asked for
     redraws: int = 0  # steps at which repetition-aware sampling drew again
+    not_finite: bool = False  # its logits became NaN or infinite, so it has no frames
 
     def __post_init__(self) -> None:
         frames = np.asarray(self.frames.cpu() if hasattr(self.frames, "cpu") else self.frames)

@@ -64,6 +64,7 @@ join = [1, 3]
 learning_rate = 0.01
 muon_rate = 0.02
 warmup = 1
+ema_every = 1
 checkpoint_every = 4
 """
 

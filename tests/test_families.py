@@ -131,6 +131,7 @@ def test_csm_equals_upstream(families, voice, cloned):
         tf.CsmForConditionalGeneration.from_pretrained(folder),
         tf.AutoProcessor.from_pretrained(folder),
     )
+    assert model.sampling == model._depth_sampling == mi.Sampling(temperature=0.9, top_k=50)
     said = [{"type": "text", "text": released.VOICE_TEXT}, {"type": "audio", "path": released.voice()}]
     for take in mi.generate(model, TEXTS, max_frames=9, temperature=0):
         chat = [{"role": "0", "content": said}] * cloned + [

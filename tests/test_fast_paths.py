@@ -6,9 +6,13 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import mechinterp as mi
+from mechinterp.analysis.rank import effective_ranks
 from mechinterp.engine import decode, graphs
 from mechinterp.engine.padded import PaddedContext
 from mechinterp.engine.slots import SlotContext
+from mechinterp.judge import ctc, pool
+from mechinterp.study import recording
+from tests import released, tiny
 from tests.conftest import DEVICES
 
 TEXTS = [f"{'a longer text ' * (i % 3)}{i}" for i in range(11)]
@@ -119,3 +123,80 @@ def test_running_out_of_memory_shrinks_the_batch_and_goes_on(llama, monkeypatch,
         else:
             with pytest.raises(mi.UserError, match="ran out of memory"):
                 mi.generate(llama, TEXTS, **OPTIONS)
+
+
+@pytest.mark.parametrize("family", ["qwen3-tts", "csm"])
+def test_a_self_patch_under_replay_is_exact_in_bfloat16(families, family, graphed):
+    model = mi.load(families[family], dtype="bfloat16")
+    requests, same = (
+        [decode.Request("t", "abc", 0, 7)] * 3,
+        mi.Edit(1, range(2, 4), lambda states, _: states, take=1),
+    )
+    (takes,) = decode.generate_batches(model, requests, model.sampling, [same], keep_shape=True)
+    assert frames_of(takes.values()) == [takes[0].frames.tolist()] * 3
+
+
+def test_a_row_of_nan_ends_alone_and_spoils_no_later_row(llama, monkeypatch):
+    expected, spoil = (
+        plainly(llama, monkeypatch),
+        mi.Edit(0, range(9, 10), lambda states, _: states * torch.nan, take=8),
+    )
+    requests = [decode.Request("t", text, 0, budget) for text, budget in zip(TEXTS, BUDGETS, strict=True)]
+    sampling = llama.sampling.updated(**{key: value for key, value in OPTIONS.items() if key != "max_frames"})
+    takes = {
+        i: take
+        for batch in decode.generate_batches(llama, requests, sampling, [spoil], 4)
+        for i, take in batch.items()
+    }
+    assert [i for i, take in takes.items() if take.not_finite] == [8]
+    assert frames_of(takes[i] for i in range(11)) == [*expected[:8], [], *expected[9:]]
+
+
+def test_takes_that_are_finished_are_handed_over_before_an_error(llama):
+    def fail(states, sites):
+        raise KeyboardInterrupt
+
+    requests = [decode.Request("t", "abc", 0, budget) for budget in (1, 2, 30)]
+    batches = decode.generate_batches(llama, requests, mi.Sampling(), [mi.Edit(0, range(3, 4), fail)])
+    assert sorted(next(batches)) == [0, 1]
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_capture_shrinks_its_batch_and_overlaps_its_writes(checkpoints, device, tmp_path, monkeypatch):
+    model = mi.load(checkpoints["llama"], device, "float32")
+    takes = mi.generate(model, TEXTS, max_frames=6)
+    monkeypatch.setitem(recording.IN_FLIGHT, "cpu", 2)
+
+    def allocate(_, inputs):
+        if len(inputs[0]) > 3:
+            raise torch.OutOfMemoryError
+
+    with model.blocks[1].register_forward_pre_hook(allocate):
+        mi.record(model, takes, tmp_path / "s.h5", [2], [0])
+    with mi.open_states(tmp_path / "s.h5") as states:
+        for take in takes:
+            (alone,) = mi.activations(model, take, ["blocks.2.hook_out"]).values()
+            np.testing.assert_allclose(states[take.id].hidden[0], alone.cpu(), atol=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("norm", ["layer", "group"])
+def test_the_judge_hears_the_same_in_a_batch(norm, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(ctc, "speed_up", lambda model: None)  # as on a GPU
+    judge = ctc.CtcRecogniser(str(tiny.save_judge(tmp_path, feat_extract_norm=norm)), device)
+    clips, sizes = [released.voice(16_000, seconds) for seconds in (0.4, 20, 3, 1.1, 7) * 3], []
+    alone = [judge.posteriors(clip) for clip in clips]
+    judge.model.register_forward_hook(lambda _, __, output: sizes.append(len(output.logits)))
+    with pool.in_batches(judge) as each:
+        for ours, theirs in zip(each(judge.posteriors, clips), alone, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=5e-3)
+    assert (max(sizes) > 1) == (norm == "layer")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_gram_matrices_on_a_device_give_the_same_ranks(device):
+    hidden = np.random.default_rng(0).normal(size=(3, 20, 50)).astype(np.float32)
+    hidden[1] = 7
+    np.testing.assert_allclose(effective_ranks(hidden, device), effective_ranks(hidden), rtol=1e-9)

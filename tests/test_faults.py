@@ -13,9 +13,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import soundfile
+import torch
 
 import mechinterp as mi
 from mechinterp.store.tables import MAX_FILE_BYTES
+from mechinterp.study import pipeline
 from tests.runs import SMALL, assert_same_run, start, work_files, write_flow_recipe
 
 
@@ -115,7 +117,7 @@ def test_states_that_are_not_finite_are_counted_and_reach_no_estimate(finished, 
         assert cli("analyze", folder)[0] == cli("report", folder)[0] == 0
     ours, without = mi.Run(spoilt), mi.Run(absent)
     assert ours.summary["not_finite"] == ["wr_far_t3_k06_s0"]
-    assert "Takes left out for NaN or infinite states: 1." in ours.folder.report_path.read_text()
+    assert "Takes with NaN or infinite states or logits: 1." in ours.folder.report_path.read_text()
     for name in ("rank", "probe", "flatness", "pointing"):
         assert ours.summary[name] == without.summary[name]
     assert np.isfinite(ours.summary["rank"]["gap"])
@@ -200,3 +202,26 @@ def test_flow_commands_leave_a_foreign_folder_alone(command, tmp_path, cli):
     (tmp_path / "loss.csv").write_text("precious")
     assert "holds other files" in cli(*command, "--out", tmp_path)[2]
     assert [path.name for path in tmp_path.iterdir()] == ["loss.csv"]
+
+
+def test_a_take_whose_logits_overflow_is_a_counted_failure(checkpoints, tmp_path, monkeypatch):
+    model = mi.load(checkpoints["llama"], "cpu").reader()
+    monkeypatch.setattr("mechinterp.study.preparing.load_model", lambda study: model)
+    run = mi.prepare(
+        out=tmp_path,
+        model=checkpoints["llama"],
+        templates=["t1"],
+        counts=[6],
+        seeds=[0],
+        analyses=["behavior", "rank"],
+    )
+    with model.head.register_forward_hook(
+        lambda _, __, x: x.index_fill(0, torch.arange(len(x) - 1), torch.inf)
+    ):
+        pipeline.work(run)
+    assert (
+        run.summary["not_finite"]
+        == run.takes.take_id[run.takes.frames == 0].tolist()
+        == ["ct_very_t1_k06_s0"]
+    )
+    assert run.summary["behavior"]["degenerate"] >= 1

@@ -14,9 +14,12 @@ from safetensors.torch import load_file
 
 import mechinterp as mi
 from mechinterp.analysis.flow_scores import flow_scores
+from mechinterp.flow.objective import FlowLoss
 from mechinterp.flow.optimiser import Optimiser
 from mechinterp.flow.sampler import sample
+from mechinterp.flow.symbols import Symbols
 from mechinterp.judge import SMALL_JUDGE
+from mechinterp.judge.normalise import benchmark_error_rate
 from mechinterp.judge.quality.similarity import Similarity
 from mechinterp.judge.quality.utmos import Utmos
 from mechinterp.store.corpus import read_corpus
@@ -149,6 +152,8 @@ def test_mel_features_from_a_libritts_folder_with_mixed_precision(recipe, famili
         )
         soundfile.write(chapter / f"19_{number}.wav", *soundfile.read(recipe.parent / f"{word}.flac"))
         (chapter / f"19_{number}.normalized.txt").write_text(f"{word.title()}.")
+    shutil.copytree(chapter, tmp_path / "LibriTTS" / "test-clean")
+    assert len(read_corpus(tmp_path / "LibriTTS")) == len(read_corpus(tmp_path)) == len(FLOW_WORDS)
     settings = {"features": "mel", "text": "padded", "join": [1, 1], "updates": 2, "precision": "bfloat16"}
     out = mi.train_flow(recipe, tmp_path / "model", "cpu", data=tmp_path / "LibriTTS", **settings)
     shutil.copytree(f"{families['f5'].partition(':')[2]}/vocos", out / "vocos")
@@ -182,8 +187,8 @@ def test_bad_training_input_is_explained(recipe, tmp_path, manifest, settings, m
 
 
 def test_a_diverging_run_stops_and_publishes_nothing(recipe, tmp_path):
-    with pytest.raises(mi.UserError, match="NaN or infinite at update"):
-        mi.train_flow(recipe, tmp_path, "cpu", learning_rate=1e30)
+    with pytest.raises(mi.UserError, match="has diverged"):
+        mi.train_flow(recipe, tmp_path, "cpu", learning_rate=1e30, checkpoint_every=8)
     assert not (tmp_path / "model.safetensors").exists()
 
 
@@ -196,6 +201,8 @@ def test_a_manifest_as_a_spreadsheet_saves_it(recipe):
         "\ufeffMy clips\r\n\r\nAudio File;Text\r\n.\\dog.flac;NA\r\n;\r\n".encode()
     )
     assert read_corpus(messy) == [(recipe.parent / "dog.flac", "NA")]
+    messy.write_text('audio_file|text\ndog.flac|"Come here," he said.\nbig.flac|"Go\nfar.flac|on."')
+    assert [text for _, text in read_corpus(messy)] == ['"Come here," he said.', '"Go', 'on."']
 
 
 def test_the_published_list_formats(sentences, tmp_path):
@@ -276,6 +283,8 @@ def test_evaluate_scores_every_metric_and_resumes(trained, families, sentences, 
     assert clips.wer.tolist() == pytest.approx(
         [100 * jiwer.wer(c.text, c.transcript.lower().replace("'", "")) for c in clips.itertuples()]
     )
+    with pytest.raises(mi.UserError, match="holds flow evaluate on"):
+        mi.diagnose_flow(trained, sentences, tmp_path, removal=False)
     resources = result.tables["flow_resources"]
     assert (resources.peak_mb > 4 * resources.parameters_m).all()
     assert (resources.real_time_factor > 0).all()
@@ -306,7 +315,7 @@ def test_intervals_between_models_are_paired_by_utterance():
     (difference,) = flow_scores(clips, {}).tables["flow_differences"].itertuples()
     margin = 1.96 * extra.mean(0).std() / 200**0.5
     assert (difference.model, difference.minus) == ("b", "a")
-    assert [difference.low, difference.wer, difference.high] == pytest.approx(
+    assert [difference.wer_low, difference.wer, difference.wer_high] == pytest.approx(
         extra.mean() + margin * np.arange(-1, 2), abs=0.02
     )
 
@@ -373,3 +382,20 @@ def test_a_trained_model_is_a_model_for_a_study(trained, tiny_judge, tmp_path):
     assert frames["wr_far_u_k06_s0"] < frames["wr_far_u_k06_s0@oracle-duration"] == frames["ct_far_u_k06_s0"]
     with pytest.raises(mi.UserError, match="never learnt the character 'z'"):
         mi.speak(run.model, "zebra")
+
+
+def test_one_bad_update_is_skipped(recipe, tmp_path, monkeypatch):
+    forward, calls = FlowLoss.forward, iter(range(99))
+    monkeypatch.setattr(
+        FlowLoss, "forward", lambda *given: forward(*given) * (np.nan if next(calls) == 5 else 1)
+    )
+    mi.train_flow(recipe, tmp_path, "cpu")
+    assert pd.read_csv(tmp_path / "loss.csv").loss.isna().tolist() == [update == 2 for update in range(8)]
+    assert all(weight.isfinite().all() for weight in weights_in(tmp_path).values())
+
+
+def test_wer_follows_the_benchmarks_rule_and_typographic_marks_are_folded():
+    assert benchmark_error_rate("i went to-day, didn\u2019t I", "I went today. Didn't I?") == 0
+    assert benchmark_error_rate("in nineteen ninety-five he left", "In 1995 he left") == 0.5
+    symbols = Symbols.of(["don't cafe"])
+    assert symbols.encode("Don\u2019t caf\u00e9").tolist() == symbols.encode("don't cafe").tolist()

@@ -182,6 +182,13 @@ def test_export_writes_each_format_at_each_width_with_its_table(finished, panel_
 
     (tmp_path / "q_cells.csv").write_text("mine")
     assert "Will not overwrite" in cli("figures", finished.path, "--width", "column", "--out", tmp_path)[2]
+    (tmp_path / "q_cells.csv").rename(tmp_path / "mine.csv")
+    (tmp_path / "forest-page.svg").write_text("edited")
+    mi.export_figures(finished, tmp_path, "svg", "column")
+    assert [path.name for path in (*tmp_path.glob("forest*"), *tmp_path.glob("mine*"))] == [
+        "forest-page.svg",
+        "mine.csv",
+    ]
     assert "Did you mean 'pdf'" in cli("figures", finished.path, "--format", "pdff")[2]
     written = mi.export_figures([finished, panel_csv], tmp_path / "both", "svg", "column")
     assert {

@@ -90,6 +90,6 @@ def test_an_unreachable_threshold_changes_nothing(llama):
     assert unreachable.redraws == 0 < firing.redraws
 
 
-def test_nan_logits_are_an_error_not_a_token():
+def test_nan_logits_are_an_error_not_a_token(llama):
     with pytest.raises(mi.UserError, match="NaN"):
-        sampler(mi.Sampling(), 1).first(torch.tensor([[0.0, torch.nan]]))
+        mi.generate(llama, "abc", edits=[mi.Edit(0, range(2, 3), lambda states, _: states * torch.nan)])

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 import mechinterp as mi
+from mechinterp.study.analysing import analyze
 from mechinterp.study.shards import Shard
 from mechinterp.study.synthesis import synthesize
 from tests.runs import SMALL, assert_same_run, start, work_files, write_study
@@ -39,7 +40,7 @@ def test_shards_take_no_lock_and_the_last_one_writes_the_single_runs_results(
     assert 0 < len(mi.Run(out).generated()) < 24
     assert (any(out.glob("maps/*")), (out / "results").exists()) == (True, False)
     first = work_files(out)
-    assert "Report:" in cli("run", study, "--out", out, "--shard", "2/2")[1]
+    assert "Report:" in cli("run", study, "--out", out, "--shard", "2/2", "--device", "cpu")[1]
     assert first.items() <= work_files(out).items()
     assert_same_run(out, finished.path)
     ours, theirs = mi.Run(out).summary, finished.summary
@@ -92,3 +93,18 @@ def test_several_studies_each_get_a_folder(checkpoints, tmp_path, cli):
     assert sorted(path.parent.name for path in tmp_path.glob("panel/*/report.html")) == ["llama", "qwen3"]
     assert "share a folder" in cli("run", studies[0], studies[0])[2]
     assert "Did you mean 'ray'" in cli("run", "--executor", "rey")[2]
+
+
+def test_a_run_opened_earlier_follows_the_folder_and_does_not_undo_it(checkpoints, tmp_path):
+    mi.run(
+        out=tmp_path,
+        model=checkpoints["llama"],
+        templates=["t1"],
+        counts=[1],
+        seeds=[0],
+        analyses=["behavior"],
+    )
+    earlier = mi.Run(tmp_path)
+    mi.run(tmp_path, seeds=[0, 1], counts=[1, 2])
+    analyze(earlier)
+    assert mi.Run(tmp_path).summary["behavior"]["takes"] == 6

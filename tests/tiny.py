@@ -146,10 +146,12 @@ SMALL_WAV2VEC2 = {
 }  # fmt: skip
 
 
-def save_judge(folder):
+def save_judge(folder, **config):
     torch.manual_seed(0)
     symbols = ["<pad>", "<s>", "</s>", "<unk>", "|", "'", *string.ascii_uppercase]
-    tf.Wav2Vec2ForCTC(tf.Wav2Vec2Config(vocab_size=len(symbols), **SMALL_WAV2VEC2)).save_pretrained(folder)
+    tf.Wav2Vec2ForCTC(tf.Wav2Vec2Config(vocab_size=len(symbols), **SMALL_WAV2VEC2, **config)).save_pretrained(
+        folder
+    )
     (folder / "vocab.json").write_text(json.dumps({symbol: i for i, symbol in enumerate(symbols)}))
     tf.Wav2Vec2CTCTokenizer(folder / "vocab.json").save_pretrained(folder)
     tf.Wav2Vec2FeatureExtractor().save_pretrained(folder)

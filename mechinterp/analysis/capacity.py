@@ -30,7 +30,9 @@ def rank_layers(stored: Sequence[int]) -> list[int]:
     return [sorted(stored)[i] for i in picks if not last or i / last > 0.6]
 
 
-def measure_ranks(takes: pd.DataFrame, store: Store, method: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+def measure_ranks(
+    takes: pd.DataFrame, store: Store, method: str, device: str | None = None
+) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Ranks by (take, layer), and by (take, layer, window) with one window length for all."""
     length = int(min(takes.frames.min(), MAX_WINDOW))
     wholes, windows = [], []
@@ -43,9 +45,9 @@ def measure_ranks(takes: pd.DataFrame, store: Store, method: str) -> tuple[pd.Da
         }
         for layer in stored.layers:
             hidden = states_at(stored, layer, method)
-            ranks = window_ranks(hidden, length)
+            ranks = window_ranks(hidden, length, device)
             deep = layer in rank_layers(stored.layers)
-            whole = float(effective_ranks(thinned(hidden))) if deep or method == "paper" else np.nan
+            whole = float(effective_ranks(thinned(hidden), device)) if deep or method == "paper" else np.nan
             row = {"take_id": take_id, "layer": layer, "rank_layer": deep, "window_frames": length}
             wholes.append(row | {"windowed": ranks.mean(), "whole": whole} | diversity)
             windows += [(take_id, layer, i, rank, 1 / len(ranks)) for i, rank in enumerate(ranks)]
@@ -148,12 +150,12 @@ def _verdict(gap: Estimate) -> str:
     return f"rank gains {'less' if gap.value > 0 else 'more'} with k on repeated text than on controls"
 
 
-def capacity(takes: pd.DataFrame, store: Store, method: str = "default") -> Result:
+def capacity(takes: pd.DataFrame, store: Store, method: str = "default", device: str | None = None) -> Result:
     rows = word_arms(captured(takes, store, method), min_k=2)
     short = rows.frames < MIN_FRAMES
     if short.all():
         return Result.missing(f"no captured word take has {MIN_FRAMES} frames")
-    wholes, windows = measure_ranks(rows[~short], store, method)
+    wholes, windows = measure_ranks(rows[~short], store, method, device)
     undefined = set(wholes.take_id[wholes.windowed.isna() | (wholes.rank_layer & wholes.whole.isna())])
     usable, windows = (table[~table.take_id.isin(undefined)] for table in (wholes, windows))
     ratios = confound_ratios(usable[usable.rank_layer])

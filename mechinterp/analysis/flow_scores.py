@@ -16,16 +16,28 @@ def _by_utterance(rows: pd.DataFrame, metric: str = "wer") -> pd.Series:
     return rows.groupby("utterance", sort=False)[metric].mean().dropna()
 
 
-def paired_difference(rows: pd.DataFrame, reference: pd.DataFrame) -> Estimate:
-    return bootstrap_mean((_by_utterance(rows) - _by_utterance(reference)).dropna())
+def paired_difference(rows: pd.DataFrame, reference: pd.DataFrame, metric: str = "wer") -> Estimate:
+    return _mean(_by_utterance(rows, metric) - _by_utterance(reference, metric))
+
+
+def _mean(values: pd.Series) -> Estimate:
+    return bootstrap_mean(values.dropna()) if values.notna().any() else Estimate()
+
+
+def _columns(estimates: dict[str, Estimate]) -> dict[str, float]:
+    return {
+        name + suffix: value
+        for name, estimate in estimates.items()
+        for suffix, value in {"": estimate.value, "_low": estimate.low, "_high": estimate.high}.items()
+    }
 
 
 def _scores(rows: pd.DataFrame) -> dict[str, float]:
-    scores = {"utterances": rows.utterance.nunique(), "over_50": 100 * (rows.wer > _HIGH_ERROR).mean()}
-    for metric in METRICS:
-        mean = bootstrap_mean(values) if len(values := _by_utterance(rows, metric)) else Estimate()
-        scores |= {metric: mean.value, f"{metric}_low": mean.low, f"{metric}_high": mean.high}
-    return scores
+    counts = {
+        "utterances": rows.utterance.nunique(),
+        "over_50": 100 * (rows.wer.dropna() > _HIGH_ERROR).mean(),
+    }
+    return counts | _columns({metric: _mean(_by_utterance(rows, metric)) for metric in METRICS})
 
 
 def flow_scores(clips: pd.DataFrame, missing: dict[str, str]) -> Result:
@@ -40,10 +52,10 @@ def flow_scores(clips: pd.DataFrame, missing: dict[str, str]) -> Result:
             "steps": first[1],
             "model": second[0],
             "minus": first[0],
-            **paired_difference(groups[second], groups[first]).named("wer"),
+            **_columns({m: paired_difference(groups[second], groups[first], m) for m in METRICS}),
         }
         for first, second in combinations(sampled, 2)
-        if first[1] == second[1] and "wer" not in missing
+        if first[1] == second[1]
     )
     verdict = "WER is missing"
     if "wer" not in missing:

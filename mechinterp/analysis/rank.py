@@ -3,6 +3,8 @@
 It grows with the number of frames even for noise, so ranks of unequal lengths cannot be compared.
 """
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
@@ -13,15 +15,30 @@ from mechinterp.arrays import as_array
 PAPER_MAX_FRAMES = 512
 
 
-def effective_ranks(
-    hidden: Float[np.ndarray, "*batch frame width"],
-) -> Float[np.ndarray, " *batch"]:
-    """From the eigenvalues of the smaller Gram matrix, in float64. NaN where nothing varies."""
+def _gram(hidden: Float[np.ndarray, "*batch frame width"], device: Any) -> Float[np.ndarray, "*batch n n"]:
+    x: Any
+    if device is None:
+        x = hidden.astype(np.float64)
+    else:
+        import torch
+
+        x = torch.tensor(hidden, device=device).double()
     # Subtracting a frame first leaves constant states exactly zero, which the mean alone does not.
-    x = np.subtract(hidden, hidden[..., :1, :], dtype=np.float64)
+    x -= 1 * x[..., :1, :]
     x -= x.mean(-2, keepdims=True)
     short = x if x.shape[-2] <= x.shape[-1] else x.swapaxes(-1, -2)
     gram = short @ short.swapaxes(-1, -2)
+    return gram if device is None else gram.cpu().numpy()
+
+
+def effective_ranks(
+    hidden: Float[np.ndarray, "*batch frame width"], device: Any = None
+) -> Float[np.ndarray, " *batch"]:
+    """From the eigenvalues of the smaller Gram matrix, in float64. NaN where nothing varies.
+
+    With a torch `device`, the matrix is computed there.
+    """
+    gram = _gram(hidden, device)
     finite = np.isfinite(gram).all((-2, -1), keepdims=True)
     squares = np.linalg.eigvalsh(np.where(finite, gram, 0))
     rounding = squares[..., -1:] * squares.shape[-1] * np.finfo(float).eps
@@ -36,7 +53,7 @@ def effective_rank(hidden: ArrayLike) -> float:
     NaN if there is one frame or the states never change.
     """
     states = as_array(hidden, "hidden", "frame width")
-    return float(effective_ranks(states))
+    return float(effective_ranks(states, hidden.device if getattr(hidden, "is_cuda", False) else None))  # type: ignore[union-attr]
 
 
 def thinned(hidden: Float[np.ndarray, "frame width"]) -> Float[np.ndarray, "frame width"]:
@@ -46,7 +63,9 @@ def thinned(hidden: Float[np.ndarray, "frame width"]) -> Float[np.ndarray, "fram
     return hidden[np.linspace(0, len(hidden) - 1, PAPER_MAX_FRAMES).astype(int)]
 
 
-def window_ranks(hidden: Float[np.ndarray, "frame width"], length: int) -> Float[np.ndarray, " window"]:
+def window_ranks(
+    hidden: Float[np.ndarray, "frame width"], length: int, device: Any = None
+) -> Float[np.ndarray, " window"]:
     """The effective rank of each whole window of `length` frames, counted from frame 0."""
     windows = len(hidden) // length
-    return effective_ranks(hidden[: windows * length].reshape(windows, length, -1))
+    return effective_ranks(hidden[: windows * length].reshape(windows, length, -1), device)

@@ -83,10 +83,10 @@ def text_tokens(
     return encoding["input_ids"], {position: span for position, span in spans.items() if span[0] < span[1]}
 
 
-def shipped_sampling(config: Any, model: str, handled: Sequence[str] = ()) -> Sampling:
+def shipped_sampling(config: Any, model: str) -> Sampling:
     """What transformers' `generate` does under this generation config."""
     for name, off in _UNSUPPORTED.items():
-        if name not in handled and getattr(config, name, None) not in (None, off, []):
+        if getattr(config, name, None) not in (None, off, []):
             raise UserError(
                 f"The generation config of {model!r} sets {name}, which the engine lacks. "
                 "Pass sampling=mi.Sampling(...) to choose the settings yourself."

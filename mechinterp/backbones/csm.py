@@ -6,16 +6,22 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
-from transformers import CsmForConditionalGeneration
+from transformers import CsmForConditionalGeneration, GenerationConfig
 
 from mechinterp.backbones.causal_lm import load_tokenizer, shipped_sampling, text_tokens
 from mechinterp.backbones.depth import whole_frame
 from mechinterp.backbones.protocol import Backbone, Draw, Prompt
 from mechinterp.backbones.voice import Voice
-from mechinterp.compute.checkpoints import load_strictly, require_model_type, revision_of
+from mechinterp.compute.checkpoints import (
+    checkpoint_file,
+    load_strictly,
+    read_config,
+    require_model_type,
+    revision_of,
+)
 from mechinterp.sampling import Sampling
 
-_SPEAKER = "[0]"
+_SPEAKER, _DEPTH = "[0]", "depth_decoder_"
 
 
 class CsmBackbone(Backbone):
@@ -25,19 +31,25 @@ class CsmBackbone(Backbone):
 
     def __init__(self, source: str, device: torch.device, dtype: torch.dtype) -> None:
         require_model_type(source, "csm", "CSM")
-        self._net = load_strictly(CsmForConditionalGeneration, source, device, dtype)
+        self._net = load_strictly(CsmForConditionalGeneration, source, device, torch.float32)
+        for name, weight in self._net.named_parameters():  # not the buffers: rotary ones need their precision
+            if not name.startswith("codec_model."):
+                weight.data = weight.data.to(dtype)
         self.tokenizer, self.revision, config = load_tokenizer(source), revision_of(source), self._net.config
         self.stack, self.head, self._codec = (
             self._net.backbone_model,
             self._net.lm_head,
-            self._net.codec_model.float(),
+            self._net.codec_model,
         )
         self.blocks, self.max_positions = self.stack.layers, config.max_position_embeddings
         self.codebook_sizes = (config.vocab_size,) * config.num_codebooks
         self.stop_ids = torch.tensor([config.codebook_eos_token_id], device=device)
         self.sample_rate, self.frame_rate = self._codec.config.sampling_rate, self._codec.config.frame_rate
+        # Read here, since transformers drops these keys from a config that was once made from the model's.
+        shipped = read_config(checkpoint_file(source, "generation_config.json"))
+        depth = {key.removeprefix(_DEPTH): value for key, value in shipped.items() if key.startswith(_DEPTH)}
         self._depth_sampling = shipped_sampling(
-            self._net.depth_decoder.generation_config, source, ("min_new_tokens",)
+            GenerationConfig.from_dict(depth | {"min_new_tokens": 0}), source
         )
         self._context = self.head.weight.new_zeros(0, config.hidden_size)
 

@@ -87,7 +87,7 @@ class F5Synthesiser(FlowSynthesiser):
         if len(symbols) != (rows := network.text.embedding.num_embeddings - 1):
             raise UserError(f"{vocabulary} lists {len(symbols)} symbols, and the weights have {rows}.")
         super().__init__(FlowModel(network.to(device), symbols, Mel.beside(str(path.parent)), spelt))
-        self.revision = f"{digest_of([path, vocabulary])}, {variant}"
+        self.revision = f"{digest_of([path, vocabulary, *path.parent.glob('vocos/*.bin')])}, {variant}"
 
     def clone(self, voice: Voice) -> None:
         audio = _trimmed(voice.at(self.sample_rate), self.sample_rate)

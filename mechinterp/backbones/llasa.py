@@ -66,6 +66,10 @@ class LlasaBackbone(CausalLmBackbone):
         # The model card sets temperature and top-p, and so inherits top-k 50 from transformers.
         return Sampling(temperature=0.8, top_k=50)
 
+    @property
+    def ordinary_ids(self) -> list[list[int]]:
+        return [torch.where(self._code_of_token >= 0)[0].tolist()]
+
     def clone(self, voice: Voice) -> None:
         codec, hop = self.codec, self.codec.config.hop_length
         # What XCodec2's feature extractor does, which itself needs torchaudio.

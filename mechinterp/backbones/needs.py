@@ -25,7 +25,18 @@ def extra(name: str, *modules: str) -> Need:
 PIPER = extra("piper", "onnx", "onnxruntime")
 ESPEAK = Need("espeak-ng", lambda: shutil.which("espeak-ng") is not None, "apt install espeak-ng")
 XTTS = extra("xtts", "TTS", "torchaudio", "six")
-COSYVOICE = extra("cosyvoice", "onnxruntime", "diffusers", "conformer", "lightning", "hydra", "gdown", "wget")
+COSYVOICE = extra(
+    "cosyvoice",
+    "onnxruntime",
+    "diffusers",
+    "conformer",
+    "lightning",
+    "hydra",
+    "gdown",
+    "wget",
+    "torchaudio",
+    "librosa",
+)
 COSYVOICE_CHECKOUT = Need(
     "a checkout of CosyVoice with its submodule",
     lambda: all(

@@ -61,6 +61,7 @@ class Model(ABC):
     default_judge = DEFAULT_JUDGE
     cloning: Literal["never", "optional", "always"] = "never"
     voice: Voice | None = None
+    default_dtype: str | None = None  # for a family whose own code never runs in bfloat16
 
     @property
     @abstractmethod
@@ -135,6 +136,11 @@ class Backbone(Model):
     def early_stop_ids(self) -> Int[Tensor, " token"] | None:
         """The tokens that are barred before a prompt's `min_frames`."""
         return None
+
+    @property
+    def ordinary_ids(self) -> Sequence[Sequence[int]]:
+        """For each codebook, ids that make a sound, for the checks to use. Control tokens sit at the ends."""
+        return [range(size // 4, size // 2 + 1) for size in self.codebook_sizes]
 
     @property
     def stepping_parts(self) -> Sequence[nn.Module]:

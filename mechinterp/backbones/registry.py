@@ -137,7 +137,7 @@ def load(
         raise UserError(f"{name} cannot clone a voice. Remove voice and voice_text.")
     wants_voice = voice or voice_text or adapter.cloning == "always"
     reference = Voice.read(voice or DEFAULT, voice_text) if wants_voice else None
-    model = adapter(source, chosen, pick_dtype(dtype, chosen), **options)
+    model = adapter(source, chosen, pick_dtype(dtype or adapter.default_dtype, chosen), **options)
     model.name = name
     # Whatever changes a model's takes is part of its revision, so that runs and states record it.
     model.revision += "".join(f", {option} {value}" for option, value in sorted(options.items()))

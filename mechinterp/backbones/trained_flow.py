@@ -43,6 +43,6 @@ class TrainedFlow(FlowSynthesiser):
 
     def __init__(self, source: str, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(read_flow_model(source, device, dtype))
-        self.revision = revision_of(source, ["*.safetensors"])
+        self.revision = revision_of(source, ["*.safetensors", "vocos/*.bin"])
         if isinstance(self.flow.features, Compact):
             self.default_judge = SMALL_JUDGE

@@ -36,7 +36,7 @@ def _origins(cleaned: str, text: str) -> list[tuple[int, int]]:
     """For each character of the cleaned text, the characters of the original that it came from."""
     origins = []
     folded = "".join(character.lower()[0] for character in text)
-    for kind, start, end, source, source_end in Levenshtein.opcodes(cleaned, folded):
+    for kind, start, end, source, source_end in Levenshtein.opcodes(cleaned, folded).as_list():
         if kind == "equal":
             origins += [(at, at + 1) for at in range(source, source_end)]
         else:  # a number or an abbreviation that was spelt out
@@ -46,7 +46,8 @@ def _origins(cleaned: str, text: str) -> list[tuple[int, int]]:
 
 
 class XttsBackbone(Backbone):
-    architecture, cloning, refills, vocodes_hidden, vocodes_stop = "xtts", "always", True, True, True
+    architecture, cloning, default_dtype = "xtts", "always", "float32"
+    refills = vocodes_hidden = vocodes_stop = True
 
     def __init__(self, source: str, device: torch.device, dtype: torch.dtype, language: str = "en") -> None:
         if not Path(source).is_dir() and os.environ.get(_CONSENT) != "1":

@@ -1,11 +1,12 @@
 """Choosing a device and a precision, and asking how much memory is left."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import psutil
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mechinterp.errors import UserError, unknown
 
@@ -63,3 +64,8 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(seed)
         yield
+
+
+def steady_attention() -> AbstractContextManager[None]:
+    """Leaves out cuDNN's attention, which plans anew for every shape. Here shapes change all the time."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

@@ -1,7 +1,8 @@
 """Checks that an adapter and the engine agree on a real checkpoint. Each takes a few short passes."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from contextlib import suppress
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from mechinterp.take import Take
 FRAMES, _EDITED = 8, range(3, 5)
 # Of the states' variation from frame to frame. A frame out of place gives about 1.
 _TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.3}
+_EDIT_OVER_ROUNDING = 4
 _SUM_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}
 
 
@@ -75,9 +77,14 @@ def _hooks_fire(model: Backbone, takes: list[Take]) -> Outcome:
     (plain,), (edited,) = (
         teacher_force(model, takes[:1], range(len(model.blocks)), (), e, True) for e in ([], [edit])
     )
-    moved = (plain.final != edited.final).any(-1)  # type: ignore[union-attr]
-    if moved[: _EDITED.start].any() or not moved[_EDITED.start : _EDITED.stop].all():
-        return False, f"an edit of frames {list(_EDITED)} moved frames {moved.nonzero().ravel().tolist()}"
+    before, after = (cast(Tensor, capture.final).float() for capture in (plain, edited))
+    change = (after - before).norm(dim=-1) / before.norm(dim=-1)
+    # Experts round differently when an edit reroutes other frames, so earlier ones need not be identical.
+    if not change[_EDITED.start : _EDITED.stop].min() > _EDIT_OVER_ROUNDING * change[: _EDITED.start].max():
+        return (
+            False,
+            f"an edit of frames {list(_EDITED)} changed frames 0 to 7 by {change.round(decimals=3).tolist()}",
+        )
     return True, f"all {len(model.blocks)} blocks answer, and an edit starts at its own frame"
 
 
@@ -101,17 +108,24 @@ def _attention_sums(model: Backbone, takes: list[Take]) -> Outcome:
         weights = attended.weights(0, rows, torch.arange(len(embeds), device=model.device))
         errors.append((weights.sum(-1) - 1).abs().max())
 
-    with torch.no_grad(), attention_taps(model, dict.fromkeys(range(len(model.blocks)), tap)):
+    # A hybrid model has blocks without attention. Capturing one of those is refused when it is asked for.
+    with (
+        torch.no_grad(),
+        suppress(SilentHookError),
+        attention_taps(model, dict.fromkeys(range(len(model.blocks)), tap)),
+    ):
         model.stack(inputs_embeds=embeds[None], use_cache=False)
+    if not errors:
+        return False, "no block's attention reached its tap"
     error = float(torch.stack(errors).max())
-    return error <= _SUM_TOLERANCE[model.dtype], f"every row sums to 1 within {error:.1e}"
+    return error <= _SUM_TOLERANCE[model.dtype], f"every row of {len(errors)} blocks, within {error:.1e}"
 
 
 def _decodes(model: Backbone, takes: list[Take]) -> Outcome:
     output = render(model, takes[0])
     if isinstance(output, str):
         return None, "this model writes text"
-    return bool(np.isfinite(output).all()), f"{FRAMES} frames give {len(output)} samples"
+    return bool(len(output) and np.isfinite(output).all()), f"{FRAMES} frames give {len(output)} samples"
 
 
 _CHECKS: dict[str, Callable[[Backbone, list[Take]], Outcome]] = {
@@ -127,9 +141,7 @@ _CHECKS: dict[str, Callable[[Backbone, list[Take]], Outcome]] = {
 def conformance(model: Backbone, texts: list[str]) -> Iterator[Check]:
     """Each check in turn, up to the first that fails. `texts` should differ in length."""
     rng = np.random.default_rng(0)
-    # Control tokens sit at the ends of a vocabulary.
-    low, high = (np.array(model.codebook_sizes) * share for share in (0.25, 0.5))
-    frames = rng.integers(low.astype(int), np.ceil(high).astype(int), (len(texts), FRAMES, len(low)))
+    frames = np.stack([rng.choice(ids, (len(texts), FRAMES)) for ids in model.ordinary_ids], -1)
     takes = [Take(str(i), text, frames[i].squeeze()) for i, text in enumerate(texts)]
     for name, check in _CHECKS.items():
         try:

@@ -62,7 +62,11 @@ def new_context(
     )
     if hooks.detours or not (full_attention and can_tap_attention(model) and _agrees(model, embeds, False)):
         return PaddedContext(model)
-    # A replay would pass by any hook that the user has put on the stack.
-    hooked = any(part._forward_hooks or part._forward_pre_hooks for part in model.stack.modules())
+    # A replay would pass by any hook that the user has put on the stack. transformers' own lie idle here.
+    hooked = any(
+        not getattr(hook, "__module__", "").startswith("transformers.")
+        for part in model.stack.modules()
+        for hook in (*part._forward_hooks.values(), *part._forward_pre_hooks.values())
+    )
     graphed = not hooked and graphs.recorder_for(model.device) and _agrees(model, embeds, True)
     return SlotContext(model, longest if graphed else None)

@@ -11,6 +11,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechinterp.backbones.protocol import Backbone, Prompt
+from mechinterp.compute.device import steady_attention
 from mechinterp.compute.linear import fast_linear
 from mechinterp.engine import batching
 from mechinterp.engine.cache import compacting_order
@@ -18,7 +19,7 @@ from mechinterp.engine.contexts import new_context
 from mechinterp.engine.hooks import Edit, Hooks, Intervention
 from mechinterp.engine.sampler import Sampler
 from mechinterp.engine.slots import SlotContext
-from mechinterp.errors import UserError
+from mechinterp.errors import out_of_memory
 from mechinterp.sampling import Sampling, noise_key
 from mechinterp.take import Take
 
@@ -105,14 +106,19 @@ class _Batch:
                 frame[i], stop[i] = torch.tensor(forced[row.step]), False
         self._sampler.remember(frame[:, 0])
 
-        for i, (*codes, stopped) in enumerate(torch.cat([frame, stop[:, None].to(frame)], 1).tolist()):
+        flags = torch.stack([stop.to(frame), self._sampler.broken], 1)
+        for i, (*codes, stopped, broken) in enumerate(torch.cat([frame, flags], 1).tolist()):
             if (row := rows[i]).done:
                 continue
             if not stopped:
                 row.frames.append(codes)
-            if stopped or len(row.frames) == row.budget:
+            if broken:
+                row.frames.clear()
+                self._context.forget_not_finite()
+            if stopped or broken or len(row.frames) == row.budget:
                 row.done = True
-                finished[row.place] = self._take(row, bool(stopped), int(self._sampler.redraws[i]))
+                finished[row.place] = self._take(row, bool(stopped or broken), int(self._sampler.redraws[i]))
+                finished[row.place].not_finite = bool(broken)
         if all(row.done for row in rows):
             self.rows = []
             return finished
@@ -193,7 +199,7 @@ class _Queue:
         return finished
 
     def shrink(self) -> bool:
-        """Start the running rows again in batches of half the size. Their noise makes them the same takes."""
+        """Start the running rows again, with the same noise, in batches of half the size."""
         self._batch, self._max_rows = None, self._size // 2
         self._waiting = deque(place for place in self._order if place in self.unfinished)
         return self._max_rows > 0
@@ -218,24 +224,24 @@ def generate_batches(
     while queue.unfinished:
         takes: dict[int, Take] = {}
         due = time.monotonic() + _HAND_OVER_S
+        failure: BaseException | None = None
         try:
-            with torch.inference_mode(), fast_linear(*model.stepping_parts, pack=pack):
-                while (
-                    queue.unfinished
-                    and len(takes) < min(max_rows, _HAND_OVER_TAKES)
-                    and not (takes and time.monotonic() > due)
-                ):
+            with torch.inference_mode(), steady_attention(), fast_linear(*model.stepping_parts, pack=pack):
+                while queue.unfinished and len(takes) < min(max_rows, _HAND_OVER_TAKES):
                     if finished := queue.step(keep_shape):
                         takes |= finished
                         on_finish(len(finished))
+                    if takes and time.monotonic() > due:
+                        break
         except torch.OutOfMemoryError:
             if keep_shape or not queue.shrink():
-                raise UserError(
-                    f"{model.name} ran out of memory on {model.device}. Free some, or lower budget_s or "
-                    "batch_size."
-                ) from None
+                failure = out_of_memory(model.name)
+        except (Exception, KeyboardInterrupt) as error:  # what is finished is handed over first
+            failure = error
         for i, take in takes.items():
             own = (edit for edit in edits if not isinstance(edit, Edit) or edit.take in (None, i))
             take.edit_cut_short = any(len(take.frames) < edit.frames.stop for edit in own)
         if takes:
             yield takes
+        if failure:
+            raise failure

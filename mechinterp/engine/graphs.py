@@ -1,6 +1,7 @@
 """CUDA graphs: record a decode step once for each shape, then replay it without Python."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,6 +20,12 @@ def length_bucket(length: int) -> int:
     return -(-length // _LENGTH_STEP) * _LENGTH_STEP
 
 
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs: they can share a pool only on one stream, and each stream costs a workspace."""
+    return torch.cuda.Stream(device)
+
+
 class CudaRecorder:
     """Its graphs share one pool of memory, so each output lasts only until the next replay."""
 
@@ -28,12 +35,17 @@ class CudaRecorder:
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """`step` must read and write the same tensors every time, and be harmless to repeat."""
-        with torch.cuda.device(self._device):
-            stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                step()  # libraries set up their workspaces on first use, which cannot be recorded
-            torch.cuda.current_stream().wait_stream(stream)
+        stream, graph = _stream(self._device), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.device(self._device), torch.cuda.stream(stream):
+            # A rehearsal sets up workspaces, and fails on a wait for the GPU, which would wreck a recording.
+            strictness = torch.cuda.get_sync_debug_mode()
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                step()
+            finally:
+                torch.cuda.set_sync_debug_mode(strictness)
+                stream.synchronize()
             with torch.cuda.graph(graph, pool=self._pool, stream=stream, capture_error_mode="thread_local"):
                 output = step()
         self._pool = graph.pool()

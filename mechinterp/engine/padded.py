@@ -48,6 +48,9 @@ class PaddedContext:
         self._positions = self._positions + 1
         return cast(Tensor, hooks.run(arguments, takes, torch.tensor(frames)[:, None]))[:, 0]
 
+    def forget_not_finite(self) -> None:
+        """Nothing to do: no row ever reads another's cache."""
+
     def keep(self, rows: Int[Tensor, " item"]) -> None:
         if self._mask.shape[1]:
             self._cache.reorder_cache(rows)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from mechinterp.backbones.protocol import Prompt
 from mechinterp.engine.noise import gumbel
-from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling
 
 _RECENT = 10  # tokens that repetition-aware sampling looks back over
@@ -51,18 +50,19 @@ class Sampler:
         self, sampling: Sampling, device: torch.device, early_stop_ids: Int[Tensor, " token"] | None = None
     ) -> None:
         self.sampling, self._early_stop_ids = sampling, early_stop_ids
-        self._state = torch.zeros(0, 4 + _RECENT, dtype=torch.long, device=device)
+        self._state = torch.zeros(0, 5 + _RECENT, dtype=torch.long, device=device)
         self._seen: Tensor | None = None
         self._unseen: list[Sequence[int]] = []  # the penalised ids of rows that `_seen` lacks so far
 
     def _set_state(self, state: Int[Tensor, "item field"]) -> None:
         self._state = state
-        self._keys, self._steps, self._min_frames, self.redraws = state[:, :4].T
-        self._recent = state[:, 4:]
+        self._keys, self._steps, self._min_frames, self.redraws, self.broken = state[:, :5].T
+        self._recent = state[:, 5:]
 
     def add(self, keys: Sequence[int], prompts: Sequence[Prompt]) -> None:
         rows = [
-            [key, 0, prompt.min_frames, 0] + [-1] * _RECENT for key, prompt in zip(keys, prompts, strict=True)
+            [key, 0, prompt.min_frames, 0, 0] + [-1] * _RECENT
+            for key, prompt in zip(keys, prompts, strict=True)
         ]
         self._set_state(torch.cat([self._state, self._state.new_tensor(rows)]))
         if self.sampling.repetition_penalty != 1:
@@ -102,11 +102,11 @@ class Sampler:
         self, logits: Float[Tensor, "item token"], codebook: int, sampling: Sampling
     ) -> Int[Tensor, " item"]:
         logits = logits.float()
-        best = logits.amax(1)
-        if not best.isfinite().all():
-            raise UserError(
-                f"The model's logits are NaN or infinite at frame {int(self._steps[~best.isfinite()][0])}. "
-                "Check its weights and any edit, or try float32."
+        broken = ~logits.amax(1).isfinite()
+        self.broken |= broken
+        if broken.any():  # such a row ends here, but the others must still draw
+            logits = torch.where(
+                broken[:, None], -torch.arange(logits.shape[1], device=logits.device), logits
             )
         if sampling.temperature == 0 or self.sampling.temperature == 0:
             return logits.argmax(1)

@@ -132,6 +132,12 @@ class SlotContext:
         sites = takes + [-1] * spare, torch.tensor(frames + [-1] * spare)[:, None]
         return self._forward(*shape, lambda inputs: hooks.run(inputs, *sites))[:live]
 
+    def forget_not_finite(self) -> None:
+        """A NaN left in a slot would spread to the slot's next row, even from behind the mask."""
+        for pair in self._stores.values():
+            for store in pair:
+                store.nan_to_num_(0, 0, 0)
+
     def keep(self, rows: Int[Tensor, " item"]) -> None:
         (moved,) = torch.where(rows != torch.arange(len(rows), device=rows.device))
         self.lengths = [self.lengths[row] for row in rows.tolist()]

@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mechinterp.backbones.protocol import Backbone, Prompt
+from mechinterp.compute.device import steady_attention
 from mechinterp.compute.linear import fast_linear
 from mechinterp.engine import batching
 from mechinterp.engine.attention import Attended, attention_taps
 from mechinterp.engine.hooks import Hooks, Intervention
 from mechinterp.engine.points import OUTPUT, PATTERN, Point, checked_layers, point_of
-from mechinterp.errors import UserError
+from mechinterp.errors import UserError, out_of_memory
 from mechinterp.take import Take
 
 # Positions in one pass. More than this gains nothing on a CPU, and pads more.
@@ -127,15 +128,24 @@ def teacher_force(
         raise UserError("Nothing to capture: both layers and attention_layers are empty.")
     lengths = [checked_length(model, take) for take in takes]
     order = sorted(range(len(takes)), key=lambda i: -lengths[i])
-    # A kept layer is a thirty-second of a block's working memory; attention is of the same order.
-    per_position = batching.activation_bytes(model) * (1 + (len(layers) + len(attention_layers)) // 16)
-    row_bytes = [per_position * length for length in lengths]
+    # A kept layer is a thirty-second of a block's working memory. Attention is a float a head and token.
+    heads = getattr(model.stack.config.get_text_config(), "num_attention_heads", 0) * len(attention_layers)
+    per_position = batching.activation_bytes(model) * (1 + len(layers) // 16)
+    row_bytes = [
+        n * (per_position + 4 * heads * len(take.text)) for n, take in zip(lengths, takes, strict=True)
+    ]
+    positions = _MAX_POSITIONS[model.device.type]
     while order:
-        rows = max(1, _MAX_POSITIONS[model.device.type] // lengths[order[0]])
-        batch = next(batching.batches(model, order, row_bytes, rows))
+        batch = next(batching.batches(model, order, row_bytes, max(1, positions // lengths[order[0]])))
+        try:
+            with steady_attention(), fast_linear(model.stack):
+                captures = _pass(model, {i: takes[i] for i in batch}, layers, attention_layers, edits, final)
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise out_of_memory(model.name) from None
+            positions = len(batch) // 2 * lengths[order[0]]
+            continue
         del order[: len(batch)]
-        with fast_linear(model.stack):
-            captures = _pass(model, {i: takes[i] for i in batch}, layers, attention_layers, edits, final)
         yield from captures
         del captures
 

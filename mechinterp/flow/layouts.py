@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from mechinterp.errors import UserError, unknown
 
@@ -28,21 +29,22 @@ PRESETS: dict[str, Layout] = {
 
 def layout_of(given: str | Sequence[int]) -> Layout:
     """From a preset's name, a list of block numbers, or such a list written as "0,1,1,2"."""
+    blocks: Any = given
     if isinstance(given, str):
         name = re.sub(r"[\s_]+", "-", given.strip().lower().replace("\N{MULTIPLICATION SIGN}", "x"))
         if name in PRESETS:
             return PRESETS[name]
         if not re.fullmatch(r"[\[\]0-9,\s-]*", given):
             raise UserError(f"{unknown('layout', given, PRESETS)} A list like 0,1,1,2 also works.")
-        given = [int(number) for number in re.findall(r"-?[0-9]+", given)]
-    if not isinstance(given, Sequence) or not all(type(block) is int and block >= 0 for block in given):
+        blocks = [int(number) for number in re.findall(r"-?[0-9]+", given)]
+    if not isinstance(blocks, Sequence) or not all(type(block) is int and block >= 0 for block in blocks):
         raise UserError(f"A layout lists block numbers from 0 up, not {given!r}.")
-    if not 0 < len(given) <= MAX_CALLS:
-        raise UserError(f"A layout makes 1 to {MAX_CALLS} block calls, not {len(given)}.")
-    if max(given) >= len(set(given)):
-        skipped = min(set(range(len(given))) - set(given))
-        raise UserError(f"The layout calls block {max(given)} but never block {skipped}. Leave no gaps.")
-    return tuple(given)
+    if not 0 < len(blocks) <= MAX_CALLS:
+        raise UserError(f"A layout makes 1 to {MAX_CALLS} block calls, not {len(blocks)}.")
+    if max(blocks) >= len(set(blocks)):
+        skipped = min(set(range(len(blocks))) - set(blocks))
+        raise UserError(f"The layout calls block {max(blocks)} but never block {skipped}. Leave no gaps.")
+    return tuple(blocks)
 
 
 def name_of(layout: Layout) -> str:

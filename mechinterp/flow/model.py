@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechinterp.compute.device import free_bytes
+from mechinterp.compute.device import free_bytes, steady_attention
 from mechinterp.compute.linear import fast_linear
 from mechinterp.errors import UserError
 from mechinterp.flow.dit import DiT
@@ -108,6 +108,6 @@ class FlowModel:
     ) -> Iterator[dict[int, Float[Tensor, "frame feature"]]]:
         """Each finished batch's features, by place in `utterances`."""
         for batch in self.batches(utterances, batch_size):
-            with torch.inference_mode(), fast_linear(self.network, pack=True):
+            with torch.inference_mode(), steady_attention(), fast_linear(self.network, pack=True):
                 made = sample(self.network, [utterances[i] for i in batch], euler)
             yield dict(zip(batch, made, strict=True))

@@ -17,7 +17,7 @@ def rate_share(training: Training, update: int) -> float:
 class Optimiser:
     def __init__(self, network: DiT, training: Training) -> None:
         self._training, self._network = training, network
-        self._weights = dict(network.named_parameters())
+        self._weights: dict[str, torch.Tensor] = dict(network.named_parameters())
         self.average = {name: weight.detach().clone() for name, weight in self._weights.items()}
         hidden = {
             name: weight
@@ -32,14 +32,17 @@ class Optimiser:
             self._parts.append(torch.optim.Muon(list(hidden.values()), training.muon_rate, weight_decay=0.01))
 
     def step(self, update: int) -> bool:
-        """Apply the gradients and clear them. If any is not finite, change nothing and return False."""
+        """Apply the gradients and clear them. If any is not finite, leave the weights and return False."""
         training, weights = self._training, list(self._weights.values())
         if not torch.nn.utils.clip_grad_norm_(weights, training.max_grad_norm, foreach=True).isfinite():
+            self._network.zero_grad()
             return False
         for part, peak in zip(self._parts, (training.learning_rate, training.muon_rate or 0), strict=False):
             part.param_groups[0]["lr"] = peak * rate_share(training, update)
             part.step()
             part.zero_grad()
+        if (update + 1) % training.ema_every and update + 1 < training.updates:
+            return True
         # The average forgets quickly at first, so that the random start leaves it.
         decay = min(training.ema, 1 - (1 + update) ** (-2 / 3))
         with torch.no_grad():

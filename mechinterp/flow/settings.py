@@ -45,6 +45,7 @@ class Training(Settings):
     decay_share: float = Field(default=1.0, gt=0, le=1)  # of the updates after the warm-up
     max_grad_norm: float = Field(default=1.0, gt=0)
     ema: float = Field(default=0.9999, ge=0, lt=1)
+    ema_every: int = Field(default=10, ge=1)
     masked_share: tuple[float, float] = (0.7, 1.0)
     time_power: float = Field(default=1.0, gt=0)  # above 1, training dwells on early flow times
     drop_audio: float = Field(default=0.3, ge=0, le=1)

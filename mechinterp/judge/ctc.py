@@ -54,7 +54,7 @@ class CtcRecogniser:
         noise = np.random.default_rng(0).standard_normal(2 * self.sample_rate, np.float32)
         if getattr(self.model.config, "add_adapter", False) or not hasattr(self.model.config, "conv_stride"):
             shorter = noise[: int(1.2 * self.sample_rate)]
-            gained = len(self._window(noise)) - len(self._window(shorter))
+            gained = len(self.window(noise)) - len(self.window(shorter))
             return round((len(noise) - len(shorter)) / gained)
         return math.prod(self.model.config.conv_stride)
 
@@ -73,7 +73,7 @@ class CtcRecogniser:
         if method == "paper":
             size, lead = (int(s * self.sample_rate) for s in (_PAPER_CHUNK_S, _PAPER_LEAD_S))
             chunks = (audio[max(0, at - lead) : at + size] for at in range(0, len(audio), size))
-            return " ".join(self.transcribe(self._window(chunk)) for chunk in chunks).strip(), None
+            return " ".join(self.transcribe(self.window(chunk)) for chunk in chunks).strip(), None
         posteriors = self.posteriors(audio)
         return self.transcribe(posteriors), self.find_words(posteriors, item)
 
@@ -95,11 +95,28 @@ class CtcRecogniser:
             for spot in spot_words(posteriors, self.alphabet, rivals, spaced=spaced)
         ]
 
-    def _window(self, audio: Float[np.ndarray, " sample"]) -> Float[np.ndarray, "frame symbol"]:
+    def window(self, audio: Float[np.ndarray, " sample"]) -> Float[np.ndarray, "frame symbol"]:
         inputs = self.extractor(audio, sampling_rate=self.sample_rate, return_tensors="pt")
         with fast_linear(self.model):
             logits = self.model(**inputs.to(self.device)).logits[0]
         return logits.log_softmax(-1).cpu().numpy()
+
+    def windows(self, clips: list[Float[np.ndarray, " sample"]]) -> list[Float[np.ndarray, "frame symbol"]]:
+        """The same for several, in one pass if padding cannot reach them. It would move a group norm."""
+        config = self.model.config
+        if config.model_type != "wav2vec2" or config.feat_extract_norm != "layer" or config.add_adapter:
+            return [CtcRecogniser.window(self, audio) for audio in clips]
+        inputs = self.extractor(
+            clips,
+            sampling_rate=self.sample_rate,
+            return_tensors="pt",
+            padding=True,
+            return_attention_mask=True,
+        )
+        with torch.no_grad():
+            posteriors = self.model(**inputs.to(self.device)).logits.log_softmax(-1).cpu().numpy()
+        frames = self.model._get_feat_extract_output_lengths(torch.tensor([len(audio) for audio in clips]))
+        return [row[:count] for row, count in zip(posteriors, frames.tolist(), strict=True)]
 
     def posteriors(self, audio: Float[np.ndarray, " sample"]) -> Float[np.ndarray, "frame symbol"]:
         """Log-probabilities for each frame, from overlapping windows joined where both are silent."""
@@ -109,11 +126,11 @@ class CtcRecogniser:
         windows = max(1, -(-(frames - overlap) // (size - overlap)))
         stride = -(-(frames - overlap) // windows)  # equal windows, so that none is a stub
         if windows == 1:
-            return self._window(audio)
-        parts = [self._window(audio[: (stride + overlap) * self.hop])]
+            return self.window(audio)
+        parts = [self.window(audio[: (stride + overlap) * self.hop])]
         consumed = 0  # frames cut from the front of the latest window
         for start in range(stride, stride * windows, stride):
-            later = self._window(audio[start * self.hop : (start + stride + overlap) * self.hop])
+            later = self.window(audio[start * self.hop : (start + stride + overlap) * self.hop])
             shared = parts[-1][stride - consumed :]
             seam = self._seam(shared, later[: len(shared)])
             parts[-1] = parts[-1][: stride - consumed + seam]

@@ -11,6 +11,7 @@ from rapidfuzz.distance import Levenshtein
 _WORD = regex.compile(r"[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[\p{L}\p{M}\p{N}]+(?:'[\p{L}\p{M}]+)*")
 _PAPER_WORD = regex.compile(r"[a-z0-9,]+")
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
+_PUNCTUATION = regex.compile(r"[\p{P}$+<=>^`|~]")
 _MAX_CARDINAL_DIGITS = 12
 
 
@@ -58,3 +59,9 @@ def is_unspaced(word: str) -> bool:
 def word_error_rate(heard: str, reference: str) -> float:
     wanted = words_of(reference)
     return Levenshtein.distance(words_of(heard), wanted) / max(len(wanted), 1)
+
+
+def benchmark_error_rate(heard: str, reference: str) -> float:
+    """As Seed-TTS and F5-TTS score: lower case, with punctuation deleted and numbers left as they are."""
+    written, wanted = (_PUNCTUATION.sub("", text).lower().split() for text in (heard, reference))
+    return Levenshtein.distance(written, wanted) / max(len(wanted), 1)

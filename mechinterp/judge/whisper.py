@@ -28,9 +28,12 @@ class WhisperRecogniser:
         self, audio: Float[np.ndarray, " sample"], item: Item, method: str = "default"
     ) -> tuple[str, None]:
         # The built-in items are English; for a user's own, Whisper detects the language.
-        return self.transcript(audio, None if item.set == "custom" else "en"), None
+        return self._written(audio, None if item.set == "custom" else "en", beams=1), None
 
-    def transcript(self, audio: Float[np.ndarray, " sample"], language: str | None = "en") -> str:
+    def transcript(self, audio: Float[np.ndarray, " sample"]) -> str:
+        return self._written(audio, "en", beams=5)  # as F5-TTS's evaluation decodes
+
+    def _written(self, audio: Float[np.ndarray, " sample"], language: str | None, beams: int) -> str:
         # Past 30 s, Whisper moves through the clip by its own timestamps.
         long = len(audio) > self.processor.feature_extractor.n_samples
         inputs = self.processor(
@@ -45,5 +48,5 @@ class WhisperRecogniser:
         if getattr(self.model.generation_config, "is_multilingual", False):
             options = {"task": "transcribe", "language": language}
         with quiet(), fast_linear(self.model):
-            tokens = self.model.generate(**inputs, return_timestamps=long, **options)
+            tokens = self.model.generate(**inputs, return_timestamps=long, num_beams=beams, **options)
             return self.processor.batch_decode(tokens, skip_special_tokens=True)[0].strip()

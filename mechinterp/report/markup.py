@@ -14,9 +14,7 @@ _LATEX = str.maketrans(
 
 
 def cells_of(table: pd.DataFrame) -> pd.DataFrame:
-    """As people read them: rounded, on one line, and without the columns that are empty."""
-    cells = table.astype(object).map(lambda value: " ".join(wording.cell(value).split()))
-    return cells.loc[:, (cells != "").any()].rename(columns=lambda name: str(name).replace("_", " "))
+    return wording.cells(table).rename(columns=lambda name: str(name).replace("_", " "))
 
 
 def _rows(cells: pd.DataFrame) -> list[list[str]]:

@@ -28,6 +28,10 @@ class Section(NamedTuple):
     plots: tuple[Plot, ...] = ()
 
 
+def _with(column: str) -> Callable[[pd.DataFrame, Result], pd.DataFrame]:
+    return lambda table, _: table.dropna(subset=column)
+
+
 def _with_fits(rates: pd.DataFrame, result: Result) -> pd.DataFrame:
     fits = result.tables.get("horizon", pd.DataFrame(columns=["model", "family"]))
     return ladder_rows(rates).merge(fits.astype({"model": rates.model.dtype}), "left", on=["model", "family"])
@@ -70,7 +74,7 @@ SECTIONS = {
                 figures.specification_curve,
                 "specifications",
                 "The gap under every combination of analysis choices.",
-                lambda t, _: t.dropna(subset="gap"),
+                _with("gap"),
             ),
             _RATES,
             _COUNTS,
@@ -132,6 +136,7 @@ SECTIONS = {
                 figures.probe_map,
                 "probe_sweep",
                 "Reading log k from a part of the take, or the running count from each copy.",
+                _with("r2"),
             ),
         ),
     ),
@@ -155,6 +160,7 @@ SECTIONS = {
                 figures.head_map,
                 "pointing_heads",
                 "How often each head points at the right copy in exact takes.",
+                _with("repeated_hit_rate"),
             ),
         ),
     ),
@@ -187,7 +193,14 @@ SECTIONS = {
         "The intervals cover the choice of utterances. They leave out what another training seed would "
         "change.",
         ("flow_scores", "flow_differences", "flow_resources"),
-        (Plot(figures.wer_by_steps, "flow_scores", "Mean word error rate, with 95% bootstrap intervals."),),
+        (
+            Plot(
+                figures.wer_by_steps,
+                "flow_scores",
+                "Mean word error rate, with 95% bootstrap intervals.",
+                _with("wer"),
+            ),
+        ),
     ),
     "flow_updates": Section(
         "A large update need not be an important one.",

@@ -21,7 +21,7 @@ ARM_STYLES: dict[str, dict[str, Any]] = {
     "repeated sentence": {"color": "#CC79A7", "marker": "D"},
 }
 # For whatever is not an arm: Paul Tol's muted palette, so that no arm's colour means something else.
-_OTHERS = ("#000000", "#332288", "#DDCC77", "#117733", "#88CCEE", "#882255", "#999933", "#44AA99", "#AA4499")
+_OTHERS = ("#000000", "#AA4499", "#999933", "#117733", "#332288", "#88CCEE", "#882255", "#44AA99", "#DDCC77")
 GUIDE: dict[str, Any] = {"color": "#777777", "linewidth": 0.8, "linestyle": "--", "zorder": 0}
 WIDTHS = {"column": 3.3, "page": 6.9}  # inches, as in two-column papers
 SCREEN_WIDTH = 5.0
@@ -82,7 +82,7 @@ def _legend(ax: Axes, own_figure: bool) -> None:
     if isinstance(figure := ax.figure, Figure) and own_figure:
         columns = int(figure.get_figwidth() / (0.4 + _INCHES_A_CHARACTER * max(map(len, labels))))
         figure.legend(handles, labels, loc="outside upper center", ncols=max(columns, 1), **options)
-        figure.set_figheight(figure.get_figheight() + 0.14 * (len(labels) - 1) // max(columns, 1))
+        figure.set_figheight(figure.get_figheight() + 0.14 * ((len(labels) - 1) // max(columns, 1)))
     else:
         ax.legend(handles, labels, **options)
 

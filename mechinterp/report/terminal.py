@@ -21,8 +21,7 @@ _PANEL_TABLES = (
 
 
 def table_text(table: pd.DataFrame) -> str:
-    cells = table.astype(object).map(wording.cell)
-    return cells.loc[:, (cells != "").any()].to_string(index=False)
+    return wording.cells(table).to_string(index=False)
 
 
 def _rates(rates: pd.DataFrame) -> str:
@@ -58,7 +57,13 @@ def panel_text(result: Result) -> str:
 
 
 def flow_text(result: Result) -> str:
-    return _findings_and_tables(result, ("flow_scores", "flow_resources", "flow_summary"))
+    tables = dict(result.tables)
+    if "flow_differences" in tables:  # the file has every pair
+        tables["flow_differences"] = tables["flow_differences"].pipe(
+            lambda rows: rows[rows.minus == rows.minus.iloc[0]]
+        )
+    shown = ("flow_scores", "flow_differences", "flow_resources", "flow_summary")
+    return _findings_and_tables(Result(tables, result.summary), shown)
 
 
 def doctor_text(checks: pd.DataFrame) -> str:

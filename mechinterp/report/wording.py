@@ -44,6 +44,8 @@ _ESTIMATES = {
     "retention": ("mean", "mean difference"),
     "q": ("mean", "mean log ratio"),
 }
+# Columns in which published differences are smaller than the usual rounding.
+_DECIMALS = {"wer": 2, "sim": 3, "utmos": 2, "real_time_factor": 4}
 
 
 def is_missing(value: Any) -> bool:
@@ -63,6 +65,20 @@ def cell(value: Any) -> str:
     return (
         f"{number:.1f}" if abs(number) >= 10 else f"{number:.2f}" if abs(number) >= 0.1 else f"{number:.2g}"
     )
+
+
+def cells(table: pd.DataFrame) -> pd.DataFrame:
+    """As people read them: rounded, on one line, and without the columns that are empty."""
+
+    def written(column: pd.Series) -> pd.Series:
+        decimals = _DECIMALS.get(str(column.name).removesuffix("_low").removesuffix("_high"))
+        form = (
+            cell if decimals is None else lambda value: "" if is_missing(value) else f"{value:.{decimals}f}"
+        )
+        return column.astype(object).map(lambda value: " ".join(form(value).split()))
+
+    text = pd.DataFrame({name: written(table[name]) for name in table})
+    return text.loc[:, (text != "").any()]
 
 
 def estimate(values: Mapping[str, Any], name: str, unit: str = "") -> str:
@@ -136,7 +152,7 @@ def cautions(summary: Mapping[str, Any]) -> list[str]:
         ),
         "Empty or degenerate takes": counting.get("degenerate"),
         "Items left out as too long for the model": len(summary.get("past_limit", ())),
-        "Takes left out for NaN or infinite states": len(summary.get("not_finite", ())),
+        "Takes with NaN or infinite states or logits": len(summary.get("not_finite", ())),
         "Takes with constant states": rank.get("constant_or_not_finite"),
         "Windows whose singular values did not converge": q.get("not_converged"),
         "Patched runs whose donor ended inside the window": patching.get("donor_short"),

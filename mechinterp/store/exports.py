@@ -1,5 +1,6 @@
 """Exported files, in a folder that may hold the user's own."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,18 +11,39 @@ from mechinterp.store.run_folder import RunFolder, read_json
 _LIST = ".mechinterp-exports.json"
 
 
-def write_exports(out: Path, files: Mapping[str, bytes]) -> list[Path]:
-    """A file is replaced only if an earlier export wrote it."""
-    ours = (
-        set(read_json(out / _LIST, "Delete it, with the exported files."))
-        if (out / _LIST).exists()
-        else set()
-    )
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def write_exports(out: Path, files: Mapping[str, bytes], source: str) -> list[Path]:
+    """Only an earlier export's files are replaced, and only if nobody has edited them.
+
+    Those from another `source` are removed, so that the folder never mixes two sets of results.
+    """
+    folder = RunFolder(out)
+    listed = read_json(out / _LIST, "Delete it, with the exported files.") if (out / _LIST).exists() else {}
+    ours = {
+        name: entry
+        for name, entry in listed.items()
+        if (out / name).is_file() and _hash(folder.file(name).read_bytes()) in entry["hashes"]
+    }
     for name in files:
         if name not in ours and (out / name).exists():
-            raise UserError(f"Will not overwrite {out / name}, which no export wrote. Choose another --out.")
-    folder = RunFolder(out)
-    folder.write_file(_LIST, json.dumps(sorted(ours | files.keys())).encode())
+            raise UserError(
+                f"Will not overwrite {out / name}, which is not as an export left it. Choose another --out."
+            )
+    for name in [name for name, entry in ours.items() if entry["source"] != source and name not in files]:
+        folder.file(name).unlink()
+        del ours[name]
+    # The old hash stays listed, in case this is interrupted before the file is replaced.
+    ours |= {
+        name: {
+            "source": source,
+            "hashes": [_hash(content), *([_hash((out / name).read_bytes())] if name in ours else [])],
+        }
+        for name, content in files.items()
+    }
+    folder.write_file(_LIST, json.dumps(ours).encode())
     for name, content in files.items():
         folder.write_file(name, content)
     return [out / name for name in files]

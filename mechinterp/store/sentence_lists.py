@@ -56,7 +56,7 @@ def _seed(name: str, text_of_prompt: str, prompt: str, text: str, recording: str
 
 
 def _headerless(path: Path, lines: dict[int, str], root: Path, pattern: re.Pattern) -> list[Row]:
-    rows = []
+    rows: list[Row] = []
     for number, line in lines.items():
         if not (match := pattern.fullmatch(line)):
             if not rows and line.count("|") + line.count("\t") < 3:  # a title
@@ -79,7 +79,11 @@ def read_sentence_list(path: Path, audio_root: Path | None = None) -> list[Case]
     pattern = next(
         (form for form in (_LIBRISPEECH, _SEED) if not has_header and any(map(form.fullmatch, opening))), None
     )
-    rows = _headerless(path, lines, root, pattern) if pattern else list(read_rows(path, ["text"], _ALIASES))
+    rows = (
+        _headerless(path, lines, root, pattern)
+        if pattern
+        else list(read_rows(path, ["text"], _ALIASES, one_line=True))
+    )
     for row in rows:
         row.folder = root
     if not (cases := [_case(row, str(number)) for number, row in enumerate(rows, 1)]):

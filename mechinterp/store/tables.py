@@ -95,22 +95,40 @@ def _find_header(
     raise UserError(f"{path} needs a header row with these columns: {', '.join(required)}.")
 
 
-def read_rows(path: Path, required: Sequence[str], aliases: Mapping[str, str] | None = None) -> Iterator[Row]:
-    """Every cell stays text, "NA" included. Titles, empty rows and repeated headers are skipped."""
+def _records(lines: Iterable[str], separator: str, one_line: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each record's last line, from 1, and its cells."""
+    parsed = partial(csv.reader, delimiter=separator, skipinitialspace=True, strict=True)
+    if not one_line:
+        reader = parsed(lines)
+        yield from ((reader.line_num, cells) for cells in reader)
+        return
+    for number, line in enumerate(lines, 1):
+        try:
+            yield number, next(parsed([line]))
+        except csv.Error:  # the quotes are dialogue, not CSV's
+            yield number, line.split(separator)
+
+
+def read_rows(
+    path: Path, required: Sequence[str], aliases: Mapping[str, str] | None = None, one_line: bool = False
+) -> Iterator[Row]:
+    """Every cell stays text, "NA" included. Titles, empty rows and repeated headers are skipped.
+
+    With `one_line`, each line is a row, as in lists of speech, whose quotes are often left unescaped.
+    """
     text, named = read_text(path), partial(_column_name, aliases=aliases or {})
     above, separator = _find_header(path, text, required, named)
-    lines = islice(io.StringIO(text), above, None)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    records, line = _records(islice(io.StringIO(text), above, None), separator, one_line), 0
     try:
-        header = [named(cell) for cell in next(reader)]
+        header = [named(cell) for cell in next(records)[1]]
         if twice := [name for name in header if name and header.count(name) > 1]:
             raise UserError(f"{path} has two columns named {twice[0]!r}.")
         while not header[-1]:
             header.pop()
-        for cells in reader:
+        for line, cells in records:
             cells = [_unescaped(cell.strip()) for cell in cells]
             row = Row(zip(header, cells, strict=False))
-            row.where, row.folder = f"{path}, line {above + reader.line_num}", path.parent
+            row.where, row.folder = f"{path}, line {above + line}", path.parent
             if not any(cells) or all(named(row[name]) == name for name in required):
                 continue
             if any(cells[len(header) :]):
@@ -121,7 +139,7 @@ def read_rows(path: Path, required: Sequence[str], aliases: Mapping[str, str] | 
                 )
             yield row
     except csv.Error as error:
-        raise UserError(f"{path}, line {above + reader.line_num}: broken CSV ({error}).") from error
+        raise UserError(f"{path}, line {above + max(line, 1) + 1}: broken CSV ({error}).") from error
 
 
 def _escaped(cell: Any) -> Any:

@@ -28,6 +28,15 @@ def _behavior(run: Run, takes: pd.DataFrame) -> Result:
     return result
 
 
+def _gpu(run: Run) -> str | None:
+    """The run's GPU, if it had one and this machine has one too."""
+    if run.plan["model"]["device"] != "cuda":
+        return None
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else None
+
+
 def _likelihood(run: Run) -> Result:
     from mechinterp.study.likelihood import cross_entropies, language_model
 
@@ -55,7 +64,7 @@ def analyze(run: Run) -> None:
                 counts = _behavior(run, takes)
                 result = Result(result.tables | counts.tables, result.summary | counts.summary)
             elif name == "rank":
-                result.add(name, capacity(takes, usable, method))
+                result.add(name, capacity(takes, usable, method, _gpu(run)))
             elif name == "probe":
                 result.add(name, count_probes(takes, usable, copies, method))
             elif name == "flatness":
@@ -65,10 +74,13 @@ def analyze(run: Run) -> None:
                 result.add(name, contraction(measured_maps(run), method))
             else:
                 result.add(name, _likelihood(run))
+    broken = {t for t, record in run.generated().items() if record.get("not_finite")} & set(takes.take_id)
     about = {
         "model": study.name,
         "method": method,
         "covers": run.coverage,
         "past_limit": sorted(run.plan["past_limit"]),
     }
-    run.folder.write_results(result.tables, about | {"not_finite": not_finite} | result.summary)
+    run.folder.write_results(
+        result.tables, about | {"not_finite": sorted({*not_finite, *broken})} | result.summary
+    )

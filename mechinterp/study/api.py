@@ -6,7 +6,6 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, cast
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -21,6 +20,7 @@ from mechinterp.engine.teacher import teacher_force
 from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling, noise_key
 from mechinterp.store.states import writing_states
+from mechinterp.study.recording import write_captures
 from mechinterp.take import Take
 
 
@@ -64,6 +64,11 @@ def generate(
     takes: dict[int, Take] = {}
     for batch in generate_batches(model, requests, sampling, edits, batch_size):
         takes |= batch
+        for take in (take for take in batch.values() if take.not_finite):
+            raise UserError(
+                f"The model's logits became NaN or infinite on {take.text[:40]!r}. Check its weights and "
+                "any edit, or try float32."
+            )
     return [takes[i] for i in range(len(requests))]
 
 
@@ -128,15 +133,7 @@ def record(
         layers=blocks,
         attention_layers=attending,
     ) as writer:
-        for capture in teacher_force(model, takes, blocks, attending, edits, final):
-            hidden = capture.hidden.cpu()
-            if hidden.dtype == torch.bfloat16:
-                hidden = hidden.view(torch.uint16)
-            attention = capture.attention.cpu().numpy()
-            normalised = None if capture.final is None else capture.final.float().cpu().numpy()
-            writer.add(capture.take, capture.text_spans, hidden.numpy(), attention, normalised)
-            on_finish(1)
-            del capture, hidden, attention  # or two takes' states would be in memory at once
+        write_captures(writer, teacher_force(model, takes, blocks, attending, edits, final), on_finish)
     return Path(path)
 
 

@@ -113,7 +113,9 @@ class Bench:
         if forced:
             request = replace(request, forced=self.free_runs([(item, seed)])[0].frames[:forced])
         size = batching.decoding_bytes(self.model, len(self.model.prompt(item.text)), request.max_frames)
-        step = max(1, min(_ROWS_AT_ONCE, batching.rows_that_fit(self.model, size) - 2))
+        step = max(
+            1, min(self.study.batch_size or _ROWS_AT_ONCE, batching.rows_that_fit(self.model, size) - 2)
+        )
         baseline, *others = conditions
         traced = [c for c in others if any(isinstance(edit, Detour) for edit in c.edits)]
         plain = [c for c in others if c not in traced]

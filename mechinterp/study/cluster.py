@@ -93,12 +93,11 @@ def _spread(studies: Sequence[tuple[Study, Path]], workers: int | None, home: st
     for shard in pending:  # one study's fault does not stop the others
         try:
             errors.append(ray.get(shard))
-        except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):
-            errors.append(
-                UserError(f"A worker died {_RETRIES + 1} times. Its work is kept; run again to resume.")
-            )
-    if error := next(filter(None, errors), None):
-        raise error
+        except ray.exceptions.RayError as error:
+            cause = str(getattr(error, "cause", None) or error).strip().splitlines()[0]
+            errors.append(UserError(f"A shard failed ({cause}). Finished work is kept; run again to resume."))
+    if first := next(filter(None, errors), None):
+        raise first
 
 
 def run_on_ray(studies: Sequence[tuple[Study, Path]], workers: int | None = None) -> None:

@@ -12,9 +12,11 @@ from mechinterp.report.markup import as_latex, as_markdown
 from mechinterp.report.sections import SECTIONS, plots_of, sections_of
 from mechinterp.report.style import FORMATS, WIDTHS, as_image
 from mechinterp.store.exports import write_exports
-from mechinterp.store.run_folder import read_results
+from mechinterp.store.run_folder import as_json, digest, read_results
 from mechinterp.store.tables import as_csv
 from mechinterp.study.comparing import panel
+from mechinterp.study.progress import note
+from mechinterp.study.reporting import shortfalls
 from mechinterp.study.run import Run
 
 Source = str | Path | Run | Result
@@ -28,6 +30,8 @@ def _result_of(source: Source) -> Result | None:
     if (path / "study.json").exists():
         if not (run := Run(path)).summary:
             raise UserError(f"{path} has no results yet. Run: mechinterp analyze {path}")
+        if lines := shortfalls(run):
+            note(f"{path} is not finished. {' '.join(lines)}")
         return run.result
     return Result(*read_results(path)) if (path / "summary.json").exists() else None
 
@@ -73,7 +77,8 @@ def export_figures(
     """Several sources each get a folder inside `out`; runs and tables of takes also get one as a `panel`."""
     kinds, sizes = _chosen("format", formats, FORMATS), _chosen("width", widths, WIDTHS)
     listed = [sources] if isinstance(sources, Source) else list(sources)
-    results, pooled = {}, []
+    results: dict[str, Result] = {}
+    pooled: list[str | Path | Run] = []
     for number, source in enumerate(listed):
         result = _result_of(source)
         if not isinstance(source, Result) and (result is None or "model" in result.summary):
@@ -88,10 +93,15 @@ def export_figures(
             for result in results.values()
             if "model" in result.summary
         }
-        results["panel"] = panel(pooled, methods.pop() if len(methods) == 1 else "default", bayes=False)
+        try:
+            results["panel"] = panel(pooled, methods.pop() if len(methods) == 1 else "default", bayes=False)
+        except UserError as error:
+            if not all(isinstance(source, Run) or Path(source, "study.json").exists() for source in pooled):
+                raise
+            note(f"No panel figures. {error}")
     files = {
         f"{folder}/{name}" if len(results) > 1 else name: content
         for folder, result in results.items()
         for name, content in _files(result, kinds, sizes)
     }
-    return write_exports(Path(out), files)
+    return write_exports(Path(out), files, digest(as_json(result.summary) for result in results.values()))

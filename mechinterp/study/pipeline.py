@@ -1,20 +1,16 @@
 """Every stage in turn. Each stage's libraries load only when it starts, so mistakes surface fast."""
 
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from mechinterp.errors import UserError, unknown
-from mechinterp.store.run_folder import digest
 from mechinterp.study.preparing import open_run
 from mechinterp.study.progress import note
 from mechinterp.study.run import Run
 from mechinterp.study.settings import QUICK, STATE_ANALYSES, Study
 from mechinterp.study.shards import Shard
-
-_SHARDS = "shards"  # the records of those that are finished
 
 
 def resolved(
@@ -54,25 +50,25 @@ def _per_take_stages(run: Run) -> None:
         capturing.capture(run)
 
 
-def _work_on_shard(run: Run, shard: Shard) -> bool:
-    """True if every shard is now finished."""
+def _work_on_shard(run: Run) -> bool:
+    """True if no shard has anything left to do."""
+    from mechinterp.study.repetition_maps import measured_maps, pending_maps
+
+    with_maps = "jacobian" in run.study.analyses
     if run.wanted:
         _per_take_stages(run)
-    if run.wanted and "jacobian" in run.study.analyses:
-        from mechinterp.study.repetition_maps import measured_maps
-
-        measured_maps(run)
-    settings = digest([json.dumps(run.plan["settings"], sort_keys=True)])
-    names = [f"{settings} {number}/{shard.of}" for number in range(shard.of)]
-    run.folder.add_records(_SHARDS, {names[shard.number]: {}})
-    if waiting := len(names - run.folder.records(_SHARDS).keys()):
-        note(f"This shard is done. The last of the other {waiting} will write the results.")
-    return not waiting
+        if with_maps:
+            measured_maps(run)
+    whole = Run(run.path, run.plan)
+    if whole.unfinished() or (with_maps and len(pending_maps(whole))):
+        note("This shard is done. The last one to finish will write the results.")
+        return False
+    return True
 
 
 def work(run: Run) -> None:
     """Whatever the run, or its shard, still lacks. The shard that finishes last goes on to the results."""
-    if run.shard and not _work_on_shard(run, run.shard):
+    if run.shard and not _work_on_shard(run):
         return
     run.shard = None
     from mechinterp.study.analysing import analyze

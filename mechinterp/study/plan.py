@@ -16,17 +16,18 @@ from mechinterp.engine.points import checked_layers
 from mechinterp.errors import UserError
 from mechinterp.judge.counts import units_among
 from mechinterp.judge.normalise import words_of
-from mechinterp.stimuli import CONTROL, Item
+from mechinterp.stimuli import CONTROL, REPEATED, Item
 from mechinterp.study import selection
 from mechinterp.study.conditions import ORACLE, condition_changes
 from mechinterp.study.settings import DEFAULT_ANALYSES, Study
 
 _LIBRARIES = ("mechinterp", "torch", "transformers", "numpy", "scipy", "pandas", "h5py")
 _BASE_BUDGET_S, _BUDGET_S_A_WORD = 10.0, 1.5  # about three times slow speech
-_BASE_NEED_S, _NEED_S_A_WORD = 1.0, 0.5
+_BASE_NEED_S, _BYTES_A_SECOND = 1.0, 13  # unhurried speech
 _PAPER_FRAMES, _PAPER_EXTENSION_FRAMES = 2048, 8192
 _MAX_STORED_WIDTH = 32_768  # layers x width up to which every block is stored
 _MAX_STORED_HEADS = 320
+_PAIRED_SETS = ("core", "extension", "custom")
 
 
 def _words(item: Item) -> float:
@@ -66,7 +67,9 @@ def _frames_needed(model: Model, item: Item, budget: int) -> int:
     """With less room than this, even a faultless take might not fit."""
     if model.frame_rate is None:
         return budget // 2
-    return min(budget, math.ceil((_BASE_NEED_S + _NEED_S_A_WORD * _words(item)) * model.frame_rate))
+    return min(
+        budget, math.ceil((_BASE_NEED_S + len(item.text.encode()) / _BYTES_A_SECOND) * model.frame_rate)
+    )
 
 
 def _oracle_seconds(study: Study, model: Synthesiser) -> dict[tuple[str, str, int], float]:
@@ -149,6 +152,20 @@ def make_plan(study: Study, model: Model, items: list[Item]) -> dict[str, Any]:
             past_limit[item.id] = reason
         else:
             planned[item.id] = asdict(item) | allowance
+    # A twin left alone would tilt the gap. The further sets have many items in a cell, and no twins.
+    cells = {
+        (item.set, item.template, item.k): item.id
+        for item in items
+        if item.id in past_limit and item.set in _PAIRED_SETS
+    }
+    for item in items:
+        if (
+            item.id in planned
+            and item.family in (REPEATED, CONTROL)
+            and (twin := cells.get((item.set, item.template, item.k)))
+        ):
+            past_limit[item.id] = f"its twin {twin} is too long"
+            del planned[item.id]
     if not planned:
         raise UserError(f"Every item is too long for {model.name}: {next(iter(past_limit.values()))}.")
     return {

@@ -28,8 +28,7 @@ def _measure(run: Run, pending: pd.DataFrame) -> None:
             run.folder.add_records(_RECORDS, records)
 
 
-def measured_maps(run: Run) -> pd.DataFrame:
-    """Each planned window, with `q`, the next singular values, `converged` and `iterations`."""
+def _planned(run: Run) -> pd.DataFrame:
     study = run.study
     words = run.copies if study.q_windows == "words" else None
     plan = plan_windows(
@@ -41,8 +40,17 @@ def measured_maps(run: Run) -> pd.DataFrame:
     plan["top"] = np.where(headline, _TOP, 1)
     plan["top"] = plan.groupby(window).top.transform("max")  # two lags can be the same window
     plan["key"] = [" ".join(map(str, row)) for row in plan[[*window, "top"]].to_numpy()]
-    pending = plan[~plan.key.isin(run.folder.records(_RECORDS))].drop_duplicates("key")
-    if len(pending):
+    return plan
+
+
+def pending_maps(run: Run, plan: pd.DataFrame | None = None) -> pd.DataFrame:
+    plan = _planned(run) if plan is None else plan
+    return plan[~plan.key.isin(run.folder.records(_RECORDS))].drop_duplicates("key")
+
+
+def measured_maps(run: Run) -> pd.DataFrame:
+    """Each planned window, with `q`, the next singular values, `converged` and `iterations`."""
+    if len(pending := pending_maps(run, plan := _planned(run))):
         _measure(run, pending)
     records = run.folder.records(_RECORDS)
     found = [records[key] for key in plan.key]

@@ -11,28 +11,19 @@ from mechinterp.backbones.registry import PRESETS
 from mechinterp.report import wording
 from mechinterp.report.page import report_page
 from mechinterp.report.reference import beside_counting
-from mechinterp.store.run_folder import RunFolder, as_json
-from mechinterp.store.states import States
+from mechinterp.store.run_folder import RunFolder, as_json, read_results
 from mechinterp.study.browsing import browsable_takes
 from mechinterp.study.run import Run
-from mechinterp.study.settings import STATE_ANALYSES
 
 
-def _missing(run: Run) -> list[str]:
-    wanted, summary, analyses = run.wanted, run.summary, run.study.analyses
-    stages = {"synthesised": (wanted, run.generated()), "judged": (wanted, run.heard())}
-    with States(run.folder.states_files()) as states:
-        if set(analyses) & set(STATE_ANALYSES):
-            stages["captured"] = run.to_capture, {take_id: {} for take_id in states}
-    lines = [
-        f"{count} of {len(needed)} takes are not {verb}."
-        for verb, (needed, done) in stages.items()
-        if (count := len(needed.keys() - done.keys()))
-    ]
+def shortfalls(run: Run) -> list[str]:
+    """What the settings ask for that the results lack."""
+    summary, analyses = run.summary, run.study.analyses
+    lines = [f"{count} of {total} takes are not {done}." for done, (count, total) in run.unfinished().items()]
     if absent := [wording.TITLES[name] for name in analyses if name not in summary]:
         lines.append(f"No results yet for: {', '.join(absent)}.")
     if summary.get("covers", run.coverage) != run.coverage:
-        lines.append("The settings have changed since the results below were computed.")
+        lines.append("The settings have changed since the results were computed.")
     return lines and [*lines, "To finish it, give this folder to mechinterp run."]
 
 
@@ -69,7 +60,7 @@ def report(run: Run) -> Path:
     """Write report.html and figures/, from whatever the run holds so far, even while it is running."""
     title, takes = f"Does {run.study.name} lose count?", browsable_takes(run)
     page, figures = report_page(
-        title, run.result, provenance_of(run), _missing(run), published_for([run]), takes
+        title, run.result, provenance_of(run), shortfalls(run), published_for([run]), takes
     )
     for name, svg in figures.items():
         run.folder.write_file(f"figures/{name}.svg", svg)
@@ -86,6 +77,8 @@ def write_results(
 ) -> Path:
     """Each table as CSV, summary.json and report.html, side by side in `out`."""
     folder = RunFolder(out)
+    for name in read_results(out)[0].keys() - result.tables.keys() if (out / "summary.json").exists() else ():
+        folder.file(f"{name}.csv").unlink()  # outdated
     for name, table in result.tables.items():
         folder.write_table(name, table)
     folder.write_file("summary.json", as_json(result.summary | {"tables": list(result.tables)}).encode())

@@ -12,14 +12,15 @@ import pandas as pd
 
 from mechinterp import judge as judging
 from mechinterp.analysis.result import Result
-from mechinterp.errors import UserError
+from mechinterp.errors import UserError, out_of_memory
 from mechinterp.judge.scoring import score_takes
 from mechinterp.stimuli import CONTROL, REPEATED, Item
 from mechinterp.store.run_folder import Records, RunFolder, digest
+from mechinterp.store.states import States
 from mechinterp.study.conditions import ORACLE
 from mechinterp.study.progress import note
 from mechinterp.study.resuming import FRAMES, continued, require_same
-from mechinterp.study.settings import Study
+from mechinterp.study.settings import STATE_ANALYSES, Study
 from mechinterp.study.shards import Shard
 from mechinterp.take import Take
 
@@ -53,6 +54,7 @@ class Run:
         self.path = self.folder.path
         self.plan = plan or self.folder.read_study()
         self.shard = shard
+        self._follows_folder = plan is None
         self._judges: dict[str, Judge] = {}
 
     @contextmanager
@@ -60,10 +62,21 @@ class Run:
         """Keep other commands out of the folder meanwhile. Shards share it, and take no lock."""
         with nullcontext() if self.shard else self.folder.locked(note):
             self.require_unchanged()
-            if self.folder.read_study()["settings"] != self.plan["settings"]:  # another command came between
-                self.plan = continued(self.folder, self.plan)
-                self.folder.write_study(self.plan)
-            yield
+            if (stored := self.folder.read_study())["settings"] != self.plan[
+                "settings"
+            ]:  # another command came between
+                if self._follows_folder:
+                    self.plan = stored
+                    vars(self).pop("items", None)
+                else:
+                    self.plan = continued(self.folder, self.plan)
+                    self.folder.write_study(self.plan)
+            try:
+                yield
+            except RuntimeError as error:
+                if type(error).__name__ == "OutOfMemoryError":  # by name, so that torch need not be loaded
+                    raise out_of_memory(str(self.study.name)) from error
+                raise
 
     def require_unchanged(self) -> None:
         """Another command may have restarted the folder, with other settings, since this one opened it."""
@@ -161,6 +174,19 @@ class Run:
         if not self.speaks:
             return self.generated()
         return self.folder.records(self.plan["judges"][judge or self.judge_names[0]]["records"])
+
+    def unfinished(self) -> dict[str, tuple[int, int]]:
+        """For each stage with takes left to do: how many, and of how many."""
+        wanted = self.wanted.keys()
+        left = {"synthesised": (wanted - self.generated().keys(), wanted)}
+        left["judged"] = (
+            {t for name in self.judge_names or [""] for t in wanted - self.heard(name).keys()},
+            wanted,
+        )
+        if set(self.study.analyses) & set(STATE_ANALYSES):
+            with States(self.folder.states_files()) as states:
+                left["captured"] = self.to_capture.keys() - states.keys(), self.to_capture.keys()
+        return {stage: (len(missing), len(needed)) for stage, (missing, needed) in left.items() if missing}
 
     def generated_takes(self) -> dict[str, Take]:
         made = self.generated()

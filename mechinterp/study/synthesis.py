@@ -42,6 +42,7 @@ def _written(model: Backbone, take: Take, text: str) -> dict[str, Any]:
 
 def _finish(run: Run, take: Take) -> dict[str, Any]:
     record = {"frames": take.frames.tolist(), "hit_cap": take.hit_cap, "redraws": take.redraws}
+    record |= {"not_finite": True} if take.not_finite else {}
     output = render(run.model, take)
     if isinstance(output, str):
         return record | _written(run.model, take, output)
@@ -64,7 +65,8 @@ def _generated(
 def _spoken(
     run: Run, wanted: dict[str, Wanted], sampling: Any, advance: Callable[[int], None]
 ) -> Iterator[Records]:
-    model, names, records = run.model, list(wanted), {}
+    model, names = run.model, list(wanted)
+    records: Records = {}
     lines = [
         Line(w.item.text, w.seed, run.plan["items"][w.item.id]["oracle_s"] if w.condition == ORACLE else None)
         for w in wanted.values()

@@ -53,6 +53,7 @@ class CosyVoice2(nn.Module):
 
 class CosyVoice2Backbone(Backbone):
     architecture, cloning, refills, sample_rate = "cosyvoice2", "always", True, SAMPLE_RATE
+    default_dtype = "float32"
 
     def __init__(self, source: str, device: torch.device, dtype: torch.dtype) -> None:
         self._folder = folder = checkpoint_folder(source, _FILES)

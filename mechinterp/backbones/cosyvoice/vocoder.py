@@ -1,5 +1,6 @@
 """Speech tokens to sound, by the flow and HiFT networks of the user's CosyVoice checkout."""
 
+import logging
 import os
 import random
 import sys
@@ -19,16 +20,31 @@ from mechinterp.compute.checkpoints import checkpoint_file
 from mechinterp.compute.device import seeded
 from mechinterp.compute.linear import fast_linear
 from mechinterp.compute.weights import filled, read_weights, renamed
+from mechinterp.errors import UserError
+
+_OLDER_NAMES: dict[str, str | None] = {
+    r"^generator\.": "",
+    r"\.weight_g$": ".parametrizations.weight.original0",
+    r"\.weight_v$": ".parametrizations.weight.original1",
+}
 
 
 @contextmanager
-def _other_generators_kept() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
+def _globals_kept() -> Iterator[None]:
+    """Upstream's imports turn on debug logging, and building its flow reseeds every generator."""
+    python, numpy, logger = random.getstate(), np.random.get_state(), logging.getLogger()
+    level, handlers = logger.level, list(logger.handlers)
     try:
         yield
+    except (ImportError, OSError) as error:
+        raise UserError(
+            f"The CosyVoice checkout does not import: {error}. {needs.COSYVOICE.command} adds what it needs."
+        ) from error
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+        logger.setLevel(level)
+        logger.handlers = handlers
 
 
 class Vocoder:
@@ -39,11 +55,11 @@ class Vocoder:
             str(path) for path in (checkout, checkout / "third_party/Matcha-TTS") if str(path) not in sys.path
         ]
         flow, hift = (read_weights(checkpoint_file(str(folder), name)) for name in ("flow.pt", "hift.pt"))
-        with seeded(0, device), _other_generators_kept():  # building the flow reseeds them all
+        with seeded(0, device), _globals_kept():
             self._flow = filled(lambda: recipe.get("flow"), flow, str(folder)).to(device)
-            self._hift = filled(
-                lambda: recipe.get("hift"), renamed(hift, {r"^generator\.": ""}), str(folder)
-            ).to(device)
+            self._hift = filled(lambda: recipe.get("hift"), renamed(hift, _OLDER_NAMES), str(folder)).to(
+                device
+            )
 
     def __call__(self, tokens: Int[Tensor, " frame"], reference: Reference) -> Float[Tensor, " sample"]:
         """The flow leaves the reference's frames out of what it returns."""

@@ -87,7 +87,7 @@ def judge_audit(trials: pd.DataFrame, ax: Axes) -> None:
         {"count": "the judge's count", "count_a": "matches in its transcript"}.items()
     ):
         ratios = (trials[column] / trials["true"]).groupby(trials["true"])
-        style = other_style(2 * number)
+        style = other_style(number)
         ax.plot(ratios.mean(), label=name, **style)
         low, high = ratios.quantile(0.1), ratios.quantile(0.9)
         ax.fill_between(low.index, low, high, color=style["color"], alpha=0.15, linewidth=0)

@@ -21,7 +21,7 @@ def forest(gaps: pd.DataFrame, ax: Axes) -> None:
         {"model": "one checkpoint", "construction": "all checkpoints"}.items()
     ):
         if len(rows := gaps[gaps[column].notna()]):
-            style = other_style(3 * number)
+            style = other_style(number)
             ax.plot(rows.gap, rows.index, linestyle="", label=name, **style)
             ax.hlines(rows.index, rows.low, rows.high, color=style["color"])
     ax.axvline(0, **GUIDE)
@@ -33,7 +33,14 @@ def forest(gaps: pd.DataFrame, ax: Axes) -> None:
 def specification_curve(specifications: pd.DataFrame, ax: Axes) -> None:
     """From a panel's `specifications`."""
     for number, (outcome, rows) in enumerate(specifications.dropna(subset="gap").groupby("outcome")):
-        style = other_style(3 * number) | {"markersize": 1.8}
-        ax.plot(np.arange(len(rows)) + 1, np.sort(rows.gap), linestyle="", label=f"in {outcome}", **style)
+        style = other_style(number)
+        ax.plot(
+            np.arange(len(rows)) + 1,
+            np.sort(rows.gap),
+            linestyle="",
+            markersize=1.8,
+            label=f"in {outcome}",
+            **style,
+        )
     ax.axhline(0, **GUIDE)
     ax.set(xlabel="Specifications, in order of gap", ylabel=_GAP_LABEL)

@@ -29,7 +29,7 @@ def patch_shifts(cells: pd.DataFrame, ax: Axes) -> None:
 def dose_response(doses: pd.DataFrame, ax: Axes) -> None:
     """From `patching_doses`."""
     for number, (direction, rows) in enumerate(doses.groupby("direction", sort=False)):
-        style = other_style((1, 3, 2)[number % 3])
+        style = other_style(number)
         ax.plot(
             rows.dose,
             rows.effect,

@@ -145,10 +145,11 @@ def diagnose_flow(
     folder.require_ours_and_writable()
     cases = cases_for(names, sentences, audio_root, limit)
     scorer, result = Scorer(folder, device, judge if removal else None, None, None), Result()
-    updates, cosines, layouts, provenance = [], [], [], {}
+    updates, cosines, provenance = [], [], {}
+    layouts: list[str] = []
     clips: list[Clip] = []
     with folder.locked(note):
-        folder.write_study({})
+        folder.claim("diagnose", sentences)
         for label, name in names.items():
             trials = Trials(label, load_flow(name, device, dtype), cases, folder, true_duration)
             if removal and not layouts:

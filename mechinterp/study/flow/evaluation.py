@@ -50,9 +50,10 @@ def evaluate_flow(
     eulers = [Euler().updated(**sampling, steps=count) for count in _distinct("steps", steps)]
     folder.require_ours_and_writable()
     cases = cases_for(names, sentences, audio_root, limit)
-    scorer, clips, measured, provenance = Scorer(folder, device, judge, speaker_model, utmos), [], [], {}
+    scorer, clips, measured = Scorer(folder, device, judge, speaker_model, utmos), [], []
+    provenance: dict[str, str] = {}
     with folder.locked(note):
-        folder.write_study({})
+        folder.claim("evaluate", sentences)
         for label, name in names.items():
             trials = Trials(label, load_flow(name, device, dtype), cases, folder, true_duration)
             measured += resources(trials, eulers)

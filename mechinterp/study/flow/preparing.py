@@ -1,6 +1,7 @@
 """Before training: check the speech, and start the model's folder or reopen it."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,10 @@ from mechinterp.store.corpus import Recording, read_corpus
 from mechinterp.store.flow_folder import FlowFolder
 from mechinterp.store.run_folder import digest
 from mechinterp.study.flow.recipe import GENERATED, Recipe
-from mechinterp.study.progress import note
+from mechinterp.study.progress import note, progress
 
 SHORTEST_S, LONGEST_S = 0.3, 30.0  # the clips that F5-TTS trains on
-_CLIPS_TO_FIT = 1000
+_CLIPS_TO_FIT, _CLIPS_A_PART, _OPEN_AT_ONCE = 1000, 1024, 16
 _FREE_TO_CHANGE = ("checkpoint_every",)
 
 
@@ -30,8 +31,15 @@ def usable_speech(recipe: Recipe, folder: FlowFolder) -> tuple[list[Recording], 
     source = folder.path / "speech" / "train.csv" if recipe.data == GENERATED else Path(str(recipe.data))
     features, spell = FEATURES[recipe.model.features], speller(recipe.model)
     listed, recordings, frames = read_corpus(source), [], []
-    for audio, text in listed:
-        seconds, text = clip_seconds(audio), "".join(spell(text))
+    with ThreadPoolExecutor(_OPEN_AT_ONCE) as pool, progress("Checking clips", len(listed)) as advance:
+        durations: list[float] = []
+        for start in range(0, len(listed), _CLIPS_A_PART):  # in parts, so that a bad clip stops it soon
+            durations += pool.map(
+                clip_seconds, (each.audio for each in listed[start : start + _CLIPS_A_PART])
+            )
+            advance(min(_CLIPS_A_PART, len(listed) - start))
+    for (audio, written), seconds in zip(listed, durations, strict=True):
+        text = "".join(spell(written))
         length = math.ceil(round(seconds * features.sample_rate) / features.hop)
         if (
             SHORTEST_S <= seconds <= LONGEST_S
@@ -49,6 +57,10 @@ def usable_speech(recipe: Recipe, folder: FlowFolder) -> tuple[list[Recording], 
         )
     if len(recordings) < len(listed):
         note(f"Leaving out {len(listed) - len(recordings)} of {len(listed)} clips. A clip must {rule}.")
+    note(
+        f"Training on {len(recordings)} clips, "
+        f"{sum(frames) * features.hop / features.sample_rate / 3600:.3g} hours"
+    )
     return recordings, frames
 
 

@@ -35,7 +35,8 @@ class Recipe(BaseModel):
                 settings[name] = value if value == GENERATED else str(Path(value).resolve())
             else:
                 table = "model" if name in Architecture.model_fields else "training"
-                settings[table] = settings.get(table, {}) | {name: value}
+                if isinstance(given := settings.get(table, {}), dict):  # if not, that is reported below
+                    settings[table] = given | {name: value}
         try:
             return cls(**settings)
         except ValidationError as error:

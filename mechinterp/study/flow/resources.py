@@ -1,17 +1,20 @@
 """Speed and memory as the paper measures them: one utterance at a time."""
 
+import os
 import time
 from itertools import accumulate
+from typing import Any
 
 import torch
 
+from mechinterp.compute.device import steady_attention
 from mechinterp.compute.linear import fast_linear
 from mechinterp.flow.features import Mel
 from mechinterp.flow.sampler import sample
 from mechinterp.sampling import Euler
 from mechinterp.study.flow.trials import Trials
 
-_TIMED = 3
+_TIMED = 16
 
 
 def _peak_bytes(trials: Trials) -> int:
@@ -20,8 +23,8 @@ def _peak_bytes(trials: Trials) -> int:
     longest = max(
         (trials.utterance(place, 0) for place in range(len(trials.cases))), key=lambda each: each.frames
     )
-    vocoder = flow.features.vocoder.to(device) if isinstance(flow.features, Mel) else flow.features
-    weights = sum(weight.nbytes for part in (flow.network, vocoder) for weight in part.parameters())  # type: ignore[attr-defined]
+    vocoder: Any = flow.features.vocoder.to(device) if isinstance(flow.features, Mel) else flow.features
+    weights = sum(weight.nbytes for part in (flow.network, vocoder) for weight in part.parameters())
 
     def work() -> None:
         with torch.inference_mode():
@@ -32,6 +35,7 @@ def _peak_bytes(trials: Trials) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return weights + torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces itself on stderr
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = sorted(profile.function_events, key=lambda event: event.time_range.start)
@@ -41,16 +45,28 @@ def _peak_bytes(trials: Trials) -> int:
 def resources(trials: Trials, eulers: list[Euler]) -> list[dict[str, object]]:
     """The real-time factor leaves out the vocoder."""
     flow, rows, peak = trials.flow, [], _peak_bytes(trials)
-    utterances = [trials.utterance(place, 0) for place in range(min(_TIMED, len(trials.cases)))]
+    utterances = [
+        trials.utterance(place, 0) for place in range(0, len(trials.cases), -(-len(trials.cases) // _TIMED))
+    ]
     about = {
         "model": trials.label,
         "layout": trials.layout,
         "parameters_m": sum(w.numel() for w in flow.network.parameters()) / 1e6,
     }
     for euler in eulers:
-        with torch.inference_mode(), fast_linear(flow.network, pack=True):
+        with torch.inference_mode(), steady_attention(), fast_linear(flow.network, pack=True):
+            for utterance in utterances:  # each shape costs more the first time
+                sample(flow.network, [utterance], Euler(steps=1))[0].cpu()
             start = time.perf_counter()
             frames = sum(len(sample(flow.network, [utterance], euler)[0].cpu()) for utterance in utterances)
             factor = (time.perf_counter() - start) * flow.frame_rate / frames
-        rows.append(about | {"steps": euler.steps, "real_time_factor": factor, "peak_mb": peak / 2**20})
+        rows.append(
+            about
+            | {
+                "steps": euler.steps,
+                "real_time_factor": factor,
+                "sentences_timed": len(utterances),
+                "peak_mb": peak / 2**20,
+            }
+        )
     return rows

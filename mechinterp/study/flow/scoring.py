@@ -13,7 +13,7 @@ from mechinterp.analysis.flow_scores import METRICS
 from mechinterp.compute.device import pick_device
 from mechinterp.errors import UserError
 from mechinterp.judge.hearing import is_audible, load_judge
-from mechinterp.judge.normalise import word_error_rate
+from mechinterp.judge.normalise import benchmark_error_rate
 from mechinterp.judge.pool import clip_mapper
 from mechinterp.judge.quality import SAMPLE_RATE, utmos
 from mechinterp.judge.quality.similarity import Similarity
@@ -24,10 +24,6 @@ from mechinterp.study.progress import progress
 
 PAPER_JUDGE = "openai/whisper-large-v3"
 _CLIPS_A_FILE, _SHORTEST_S = 32, 1.0
-
-
-def _without_apostrophes(text: str) -> str:
-    return text.replace("'", "").replace("\N{RIGHT SINGLE QUOTATION MARK}", "")
 
 
 def _padded(path: Path) -> torch.Tensor:
@@ -101,7 +97,7 @@ class Scorer:
 
             table["transcript"] = self._values("words", judge.revision, clips, transcript, clip_mapper(judge))
             pairs = zip(table.transcript, table.text, strict=True)
-            table["wer"] = [100 * word_error_rate(*map(_without_apostrophes, pair)) for pair in pairs]
+            table["wer"] = [100 * benchmark_error_rate(*pair) for pair in pairs]
         if similarity and any(clip.case.prompt for clip in clips):
 
             def likeness(clip: Clip) -> float | None:

@@ -1,22 +1,25 @@
 """`flow train`, on one process or on all that `accelerate launch` starts."""
 
+import os
 import re
 from contextlib import nullcontext
+from datetime import timedelta
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import joblib
 import numpy as np
 import pandas as pd
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from accelerate.utils import broadcast_object_list, send_to_device
+from accelerate.utils import InitProcessGroupKwargs, broadcast_object_list, send_to_device
 from torch import nn
 from torch.utils.data import DataLoader
 
 from mechinterp.backbones.trained_flow import read_features
-from mechinterp.compute.device import pick_device, pick_dtype, seeded
+from mechinterp.compute.device import pick_device, pick_dtype, seeded, steady_attention
 from mechinterp.errors import UserError
 from mechinterp.flow.dit import DiT
 from mechinterp.flow.layouts import name_of
@@ -30,7 +33,8 @@ from mechinterp.study.flow.preparing import prepare
 from mechinterp.study.flow.recipe import Recipe
 from mechinterp.study.progress import note, progress
 
-_MAX_READERS, _MAX_CURVE_POINTS = 8, 500
+_MAX_READERS, _MAX_CURVE_POINTS, _MAX_SKIPPED = 8, 500, 3
+_PATIENCE = timedelta(hours=6)  # the others wait while the first process checks a large corpus
 
 
 def _accelerator(training: Training, device: str | None) -> Accelerator:
@@ -41,7 +45,11 @@ def _accelerator(training: Training, device: str | None) -> Accelerator:
     if chosen.index is not None and chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     accelerator = Accelerator(
-        cpu=chosen.type == "cpu", mixed_precision="bf16" if dtype == torch.bfloat16 else "no"
+        cpu=chosen.type == "cpu",
+        mixed_precision="bf16" if dtype == torch.bfloat16 else "no",
+        kwargs_handlers=[
+            InitProcessGroupKwargs(backend="gloo" if chosen.type == "cpu" else "nccl", timeout=_PATIENCE)
+        ],
     )
     if training.batches_per_update % accelerator.num_processes:
         raise UserError(
@@ -109,17 +117,29 @@ def _train(recipe: Recipe, folder: FlowFolder, accelerator: Accelerator) -> None
     loss_of = accelerator.prepare(FlowLoss(network, training))
     first, end = (update * training.batches_per_update for update in (len(losses), training.updates))
     numbers = range(first + accelerator.process_index, end, accelerator.num_processes)
-    readers = 0 if batches.in_memory else min(_MAX_READERS, torch.get_num_threads())
-    loader = zip(numbers, DataLoader(batches, None, sampler=numbers, num_workers=readers), strict=True)
+    # Not torch's thread count, which launchers set to 1.
+    cores = joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    readers = 0 if batches.in_memory else min(_MAX_READERS, cores)
+    loader = zip(
+        numbers,
+        DataLoader(
+            batches, None, sampler=numbers, num_workers=readers, pin_memory=accelerator.device.type == "cuda"
+        ),
+        strict=True,
+    )
 
     with progress("Training", training.updates, len(losses), shown=is_main) as advance:
         for update in range(len(losses), training.updates):
             own = list(islice(loader, training.batches_per_update // accelerator.num_processes))
-            losses.append(_gradients(accelerator, loss_of, own, training.seed))
-            if not optimiser.step(update):
+            loss = _gradients(accelerator, loss_of, own, training.seed)
+            losses.append(loss if optimiser.step(update) else np.nan)
+            if np.isnan(losses[-1]) and is_main:
+                note(f"Skipped update {update + 1}: its gradients are NaN or infinite.")
+            if len(losses) >= _MAX_SKIPPED and np.isnan(losses[-_MAX_SKIPPED:]).all():
                 raise UserError(
-                    f"The gradients are NaN or infinite at update {update + 1}. Any checkpoint is kept. "
-                    "Try a lower learning_rate, or float32 precision."
+                    f"Training has diverged: {_MAX_SKIPPED} updates in a row were NaN or infinite. Any "
+                    "checkpoint "
+                    "is kept. Start again with a lower learning_rate, or in float32."
                 )
             advance(1)
             if is_main and (len(losses) % training.checkpoint_every == 0 or len(losses) == training.updates):
@@ -140,7 +160,7 @@ def train_flow(
     folder, accelerator = FlowFolder(out or Path("artifacts") / name), _accelerator(chosen.training, device)
     folder.require_ours_and_writable()
     lock = folder.locked(note) if accelerator.is_main_process else nullcontext()
-    with lock, seeded(chosen.training.seed, accelerator.device), torch.enable_grad():
+    with lock, seeded(chosen.training.seed, accelerator.device), torch.enable_grad(), steady_attention():
         _train(chosen, folder, accelerator)
     accelerator.wait_for_everyone()
     return folder.path

@@ -28,6 +28,19 @@ Models = str | Path | Iterable[str | Path]
 class TrialFolder(RunFolder):
     format, index, kind = "mechinterp-flow-trials", "trials.json", "flow evaluation"
 
+    def claim(self, command: str, sentences: str | Path | None) -> None:
+        """One folder serves one command and one list, since their tables and reports share names."""
+        wanted = {
+            "command": command,
+            "list": str(Path(sentences).resolve()) if sentences else "the generated list",
+        }
+        held = wanted | (self.read_study() if self.study_path.exists() else {})
+        if any(held[key] != value for key, value in wanted.items()):
+            raise UserError(
+                f"{self.path} holds flow {held['command']} on {held['list']}. Choose another --out."
+            )
+        self.write_study(wanted)
+
 
 class Clip(NamedTuple):
     key: str
@@ -59,14 +72,12 @@ def cases_for(
     """The list's first `limit` sentences. Without a list, those generated beside the first model."""
     if limit is not None and limit < 1:
         raise UserError(f"limit must be 1 or more, not {limit}.")
-    if (
-        listed is None
-        and not (listed := Path(next(iter(names.values())).partition(":")[2], "speech", "test.csv")).exists()
-    ):
+    path = Path(listed or Path(next(iter(names.values())).partition(":")[2], "speech", "test.csv"))
+    if listed is None and not path.exists():
         raise UserError(
             "Name the sentences with --list: a Seed-TTS or LibriSpeech-PC list, or a CSV with a text column."
         )
-    cases = read_sentence_list(Path(listed), Path(audio_root) if audio_root else None)[:limit]
+    cases = read_sentence_list(path, Path(audio_root) if audio_root else None)[:limit]
     for clip in (clip for case in cases for clip in (case.recording, case.prompt) if clip):
         clip_seconds(clip)  # an unreadable clip stops us now, not an hour in
     return cases
