@@ -5,8 +5,10 @@ import sys
 from importlib import import_module
 from importlib.metadata import version
 
-NAMES = ["generate", "capture", "judge", "analyses", "singular_values", "streaming", "commands", "patching"]
-ON_REQUEST = ["judge_accuracy", "demo_accuracy"]  # these measure quality, and take longer
+NAMES = """
+    generate families capture judge analyses singular_values streaming commands patching study workers
+""".split()  # noqa: SIM905
+ON_REQUEST = ["gpu", "faults", "judge_accuracy", "demo_accuracy"]
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - {*NAMES, *ON_REQUEST}:

@@ -8,6 +8,7 @@ import mechinterp as mi
 from benchmarks.commands import command
 from benchmarks.harness import SMOLLM, at_least, at_most, say, timed
 from mechinterp.engine.hooks import Sites
+from mechinterp.judge.hearing import hear
 from mechinterp.study.bench import Bench
 from mechinterp.study.patch_design import Design
 
@@ -38,6 +39,12 @@ def hooked_generate(bench, item, condition, length):
     return mi.Take("t", item.text, output[0, ids.shape[1] :])
 
 
+def judged(run, item, take):
+    """With our judge, one clip after another."""
+    output = mi.render(run.model, take)
+    return hear(run.judge(run.study.judge), output, run.model.sample_rate, item) if run.speaks else output
+
+
 def compare(name):
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(run := mi.prepare(out=folder, model=name, device="cpu"))
@@ -53,7 +60,7 @@ def compare(name):
         theirs, takes = timed(
             lambda: [hooked_generate(bench, item, c, max(row["length"], 1)) for c, row in pairs]
         )
-        judging, _ = timed(lambda: [bench.hear(item, take, (), "peer") for take in takes])
+        judging, _ = timed(lambda: [judged(run, item, take) for take in takes])
     say(f"{name}: {len(rows)} conditions, {len({row['output'] for row in rows})} distinct outputs")
     at_least(f"generating ({generating:.1f} s against {theirs:.1f} s)", theirs / generating, 6)
     at_least(f"with judging ({ours:.1f} s against {theirs + judging:.1f} s)", (theirs + judging) / ours, 6)

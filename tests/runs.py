@@ -89,3 +89,12 @@ def start(*arguments):
         env=os.environ | {"OMP_NUM_THREADS": "1"},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job would ignore it
     )
+
+
+QUIET_CHROMIUM = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+    "--mute-audio",
+    "--host-resolver-rules=MAP * ~NOTFOUND",
+]

@@ -47,15 +47,19 @@ def plainly(model, monkeypatch, **options):
         return frames_of(mi.generate(model, TEXTS, **OPTIONS | options))
 
 
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
 @pytest.fixture
-def graphed(monkeypatch):
-    if not torch.cuda.is_available():
+def graphed(monkeypatch, device):
+    if device == "cpu":
         monkeypatch.setattr(graphs, "recorder_for", lambda device: Tracer())
     monkeypatch.setattr(graphs, "_LENGTH_STEP", 32)
 
 
 @pytest.mark.filterwarnings("error:.*will run slower")
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "granite"])
 def test_waiting_items_take_the_places_of_finished_ones(checkpoints, kind, device, monkeypatch):
     model, sizes = mi.load(checkpoints[kind], device, "float32"), []
@@ -68,8 +72,8 @@ def test_waiting_items_take_the_places_of_finished_ones(checkpoints, kind, devic
 
 
 @pytest.mark.filterwarnings("error:.*will run slower")
-def test_replayed_steps_equal_plain_ones_and_edits_still_fire(checkpoints, graphed, monkeypatch):
-    model, fired, before = mi.load(checkpoints["llama"], dtype="float32"), [], Tracer.replays
+def test_replayed_steps_equal_plain_ones_and_edits_still_fire(checkpoints, device, graphed, monkeypatch):
+    model, fired, before = mi.load(checkpoints["llama"], device, "float32"), [], Tracer.replays
 
     def noting(states, sites):
         fired.extend(zip(sites.takes.tolist(), sites.frames.tolist(), strict=True))
@@ -81,11 +85,11 @@ def test_replayed_steps_equal_plain_ones_and_edits_still_fire(checkpoints, graph
         (i, t) for i, take in enumerate(takes) for t in (4, 5) if t < len(take.frames) + (not take.hit_cap)
     ]
     assert frames_of(takes) == plainly(model, monkeypatch, edits=edits) != plainly(model, monkeypatch)
-    assert torch.cuda.is_available() or Tracer.replays > before + 15
+    assert device == "cuda" or Tracer.replays > before + 15
 
 
-def test_a_users_own_hook_is_never_passed_by(checkpoints, graphed):
-    model, calls = mi.load(checkpoints["llama"], dtype="float32"), []
+def test_a_users_own_hook_is_never_passed_by(checkpoints, device, graphed):
+    model, calls = mi.load(checkpoints["llama"], device, "float32"), []
     model.stop_ids = model.stop_ids[:0]
     mi.generate(model, "abc", max_frames=2)
     with model.blocks[1].register_forward_hook(lambda *_: calls.append(1)):
@@ -126,8 +130,8 @@ def test_running_out_of_memory_shrinks_the_batch_and_goes_on(llama, monkeypatch,
 
 
 @pytest.mark.parametrize("family", ["qwen3-tts", "csm"])
-def test_a_self_patch_under_replay_is_exact_in_bfloat16(families, family, graphed):
-    model = mi.load(families[family], dtype="bfloat16")
+def test_a_self_patch_under_replay_is_exact_in_bfloat16(families, family, device, graphed):
+    model = mi.load(families[family], device, "bfloat16")
     requests, same = (
         [decode.Request("t", "abc", 0, 7)] * 3,
         mi.Edit(1, range(2, 4), lambda states, _: states, take=1),
@@ -163,7 +167,6 @@ def test_takes_that_are_finished_are_handed_over_before_an_error(llama):
         next(batches)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_a_capture_shrinks_its_batch_and_overlaps_its_writes(checkpoints, device, tmp_path, monkeypatch):
     model = mi.load(checkpoints["llama"], device, "float32")
     takes = mi.generate(model, TEXTS, max_frames=6)
@@ -181,7 +184,6 @@ def test_a_capture_shrinks_its_batch_and_overlaps_its_writes(checkpoints, device
             np.testing.assert_allclose(states[take.id].hidden[0], alone.cpu(), atol=1e-3)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("norm", ["layer", "group"])
 def test_the_judge_hears_the_same_in_a_batch(norm, device, tmp_path, monkeypatch):
     monkeypatch.setattr(ctc, "speed_up", lambda model: None)  # as on a GPU
@@ -195,7 +197,6 @@ def test_the_judge_hears_the_same_in_a_batch(norm, device, tmp_path, monkeypatch
     assert (max(sizes) > 1) == (norm == "layer")
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_gram_matrices_on_a_device_give_the_same_ranks(device):
     hidden = np.random.default_rng(0).normal(size=(3, 20, 50)).astype(np.float32)
     hidden[1] = 7

@@ -119,7 +119,7 @@ def test_the_panel_takes_the_same_files(cli, tmp_path):
     assert (status, result["panel"]["checkpoints"], len(result["tables"]["specifications"])) == (0, 4, 420)
     assert result["panel"]["pooled_gap"] == pytest.approx(60, abs=7)
     assert (tmp_path / "tables" / "intervals.csv").exists()
-    assert "Widest interval" in cli("panel", *paths, "--no-bayes")[1]
+    assert "widest interval" in cli("panel", *paths, "--no-bayes")[1]
     status, _, error = cli("panel", paths[0], paths[0])
     assert status == 2
     assert "its own name" in error

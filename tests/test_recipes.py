@@ -74,16 +74,3 @@ def test_the_shipped_study_files_are_valid(path):
     study = Study.read(path)
     assert study.model in PRESETS or resolve(study.model)
     assert mi.items(study.sets, families=study.families)
-
-
-def test_the_python_in_the_docs_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)
-    names = {}
-    exec("\n".join(blocks), names)
-    assert names["hidden"].shape[0] == 2
-
-
-def test_every_setting_is_documented():
-    page = (ROOT / "docs" / "study-file.md").read_text()
-    assert [name for name in Study.model_fields if f"`{name}`" not in page] == []

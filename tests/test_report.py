@@ -20,6 +20,7 @@ from mechinterp.store.tables import as_csv
 from mechinterp.study.browsing import browsable_takes
 from mechinterp.study.reporting import published_for
 from tests import synthetic
+from tests.runs import QUIET_CHROMIUM
 
 HOSTILE = "</script><script>window.hacked=1</script><img src=x onerror=window.hacked=1>"
 ODD_NAME = "_my_model 50% $x^$"
@@ -29,16 +30,8 @@ ODD_NAME = "_my_model 50% $x^$"
 def browser():
     if not (program := shutil.which("chromium")):
         pytest.skip("no chromium")
-    quiet = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-quic",
-        "--mute-audio",
-    ]
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=program, args=[*quiet, "--host-resolver-rules=MAP * ~NOTFOUND"]
-        )
+        yield playwright.chromium.launch(executable_path=program, args=QUIET_CHROMIUM)
 
 
 @pytest.fixture

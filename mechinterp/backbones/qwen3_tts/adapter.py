@@ -87,6 +87,10 @@ class Qwen3TtsBackbone(Backbone):
         return self.stop_ids
 
     @property
+    def ordinary_ids(self) -> list[range]:
+        return [range(self._codec.size)] * len(self._tables)
+
+    @property
     def stepping_parts(self) -> Sequence[nn.Module]:
         return self.stack, self.head, self._net.predictor, self._net.later_heads, self._net.narrow
 

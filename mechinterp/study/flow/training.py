@@ -44,12 +44,12 @@ def _accelerator(training: Training, device: str | None) -> Accelerator:
         AcceleratorState._reset_state(True)  # or an earlier call's device and precision would stay
     if chosen.index is not None and chosen.type == "cuda":
         torch.cuda.set_device(chosen)
+    backend = "gloo" if chosen.type == "cpu" else "nccl"
+    launched = int(os.environ.get("WORLD_SIZE", 1)) > 1  # naming a backend starts a process group
     accelerator = Accelerator(
         cpu=chosen.type == "cpu",
         mixed_precision="bf16" if dtype == torch.bfloat16 else "no",
-        kwargs_handlers=[
-            InitProcessGroupKwargs(backend="gloo" if chosen.type == "cpu" else "nccl", timeout=_PATIENCE)
-        ],
+        kwargs_handlers=[InitProcessGroupKwargs(backend=backend, timeout=_PATIENCE)] if launched else [],
     )
     if training.batches_per_update % accelerator.num_processes:
         raise UserError(
@@ -138,8 +138,7 @@ def _train(recipe: Recipe, folder: FlowFolder, accelerator: Accelerator) -> None
             if len(losses) >= _MAX_SKIPPED and np.isnan(losses[-_MAX_SKIPPED:]).all():
                 raise UserError(
                     f"Training has diverged: {_MAX_SKIPPED} updates in a row were NaN or infinite. Any "
-                    "checkpoint "
-                    "is kept. Start again with a lower learning_rate, or in float32."
+                    "checkpoint is kept. Start again with a lower learning_rate, or in float32."
                 )
             advance(1)
             if is_main and (len(losses) % training.checkpoint_every == 0 or len(losses) == training.updates):
