@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import string
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
@@ -64,10 +65,12 @@ def narrowed(desk, monkeypatch):
     def narrow(*arguments):
         study, out = resolved(*arguments)
         random = {"budget_s": 0.5} if "my-finetune" in study.model else {}
-        return study.updated(**NARROW | random), out
+        return study.updated(**NARROW | random | ({"templates": ["c1"]} if study.stimuli else {})), out
 
     def generated(folder):
         shutil.copytree(desk / "recipes", folder, dirs_exist_ok=True)
+        with (folder / "train.csv").open("a") as manifest:  # so that it learns every letter
+            manifest.write(f"very.flac,{string.ascii_lowercase}\n")
         (folder / "test.csv").write_text("audio,text\nvery.flac,very\nbig.flac,big\n")
 
     monkeypatch.chdir(desk)

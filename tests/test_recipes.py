@@ -73,4 +73,4 @@ def test_the_audit_recipe(say, tmp_path, capsys):
 def test_the_shipped_study_files_are_valid(path):
     study = Study.read(path)
     assert study.model in PRESETS or resolve(study.model)
-    assert mi.items(study.sets, families=study.families)
+    assert mi.items(study.sets, study.stimuli, families=study.families)
