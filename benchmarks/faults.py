@@ -1,4 +1,7 @@
-"""Kill each long command at random moments, resume it, and compare the end with an unbroken run."""
+"""Kill each long command at random moments, resume it, and compare the end with an unbroken run.
+
+One kill in five is a Ctrl-C.
+"""
 
 import multiprocessing
 import os
@@ -35,7 +38,7 @@ def _updates(out):
 
 def break_and_resume(name, work, same, folder, rng):
     """The command runs in a fork, which spares each attempt the imports."""
-    unbroken, kills, rounds = folder / f"{name} unbroken", 0, 0
+    unbroken, kills, rounds, midway = folder / f"{name} unbroken", 0, 0, 0
     seconds, _ = timed(lambda: work(unbroken))
     while kills < KILLS[name]:
         out, rounds, process = folder / f"{name} {rounds}", rounds + 1, None
@@ -48,16 +51,14 @@ def break_and_resume(name, work, same, folder, rng):
                 os.kill(process.pid, signal.SIGINT if kills % 5 == 4 else signal.SIGKILL)
                 process.join()
                 kills += 1
+                midway += bool(_finished_work(out) or _updates(out))
             else:
                 assert process.exitcode == 0, f"{name} failed on resuming"
             assert before.items() <= _finished_work(out).items()
             assert _updates(out) >= updates
         assert not list(out.rglob("*.partial"))
         same(out, unbroken)
-    say(
-        f"{name}: {kills} kills, one in five by Ctrl-C, over {rounds} runs. Each ended as the unbroken run "
-        "did."
-    )
+    say(f"{name}: {kills} kills, {midway} with work saved. All {rounds} runs ended as the unbroken one did.")
 
 
 def main():
@@ -92,7 +93,7 @@ def main():
                 same_file("results/patching_runs.csv"),
             ),
             "flow train": (
-                lambda out: mi.train_flow(recipe, out, "cpu", updates=60, checkpoint_every=10),
+                lambda out: mi.train_flow(recipe, out, "cpu", updates=800, checkpoint_every=100),
                 same_file("model.safetensors"),
             ),
         }

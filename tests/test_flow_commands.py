@@ -203,6 +203,9 @@ def test_a_manifest_as_a_spreadsheet_saves_it(recipe):
     assert read_corpus(messy) == [(recipe.parent / "dog.flac", "NA")]
     messy.write_text('audio_file|text\ndog.flac|"Come here," he said.\nbig.flac|"Go\nfar.flac|on."')
     assert [text for _, text in read_corpus(messy)] == ['"Come here," he said.', '"Go', 'on."']
+    messy.write_text('audio,text\ndog.flac,"Come here,\nhe said."')
+    with pytest.raises(mi.UserError, match=r"line 2: .*keep each text on one line"):
+        read_corpus(messy)
 
 
 def test_the_published_list_formats(sentences, tmp_path):

@@ -105,8 +105,10 @@ def _records(lines: Iterable[str], separator: str, one_line: bool) -> Iterator[t
     for number, line in enumerate(lines, 1):
         try:
             yield number, next(parsed([line]))
-        except csv.Error:  # the quotes are dialogue, not CSV's
-            yield number, line.split(separator)
+        except csv.Error:
+            if separator in ",;" and line.count('"') % 2:
+                raise csv.Error("a quote is not closed; keep each text on one line") from None
+            yield number, line.split(separator)  # the quotes are dialogue, not CSV's
 
 
 def read_rows(
