@@ -65,7 +65,7 @@ class XttsBackbone(Backbone):
             self._config.load_json(str(folder / "config.json"))
             if language not in self._config.languages:
                 raise unknown("language", language, self._config.languages)
-            self._net = Xtts.init_from_config(self._config)
+            self._net = Xtts(self._config)
             try:
                 self._net.load_checkpoint(self._config, folder, speaker_file_path=folder / "no speakers")
             except (RuntimeError, pickle.UnpicklingError) as error:

@@ -27,7 +27,7 @@ def save_xtts(folder, width=32, layers=3, frames=40):
     )  # fmt: skip
     config = XttsConfig(model_args=arguments, temperature=0.75, repetition_penalty=5.0)
     config.save_json(str(folder / "config.json"))
-    model = Xtts.init_from_config(config)
+    model = Xtts(config)
     model.tokenizer = VoiceBpeTokenizer(folder / "vocab.json")
     model.init_models()
     shapes = {name: shape for name, shape in released.shapes_of(model).items() if "torch_spec" not in name}
@@ -39,7 +39,7 @@ def save_xtts(folder, width=32, layers=3, frames=40):
 def upstream_xtts(folder):
     config = XttsConfig()
     config.load_json(str(folder / "config.json"))
-    model = Xtts.init_from_config(config)
+    model = Xtts(config)
     model.load_checkpoint(config, folder)
     model.eval()
     return model
