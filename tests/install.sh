@@ -24,7 +24,7 @@ mechinterp flow layouts small
 { mechinterp run study.toml --executor ray 2>&1 || true; } | grep -F 'pip install ".[ray]"'
 
 pip uninstall -q -y mechinterp
-pip install -q --no-compile "${pins[@]}" "mechinterp[bayes,piper,ray] @ git+file://$repository"
+pip install -q --no-compile "${pins[@]}" "mechinterp[bayes,piper,ray] @ git+file://localhost$repository"
 # A closed port on this machine stands in for the Hub, as when the network is down.
 HF_ENDPOINT=http://127.0.0.1:9 NO_PROXY=127.0.0.1 mechinterp run study.toml --out from-git
 cmp from-wheel/takes.csv from-git/takes.csv

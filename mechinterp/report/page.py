@@ -21,7 +21,7 @@ def _tables(result: Result, names: Sequence[str]) -> list[dict[str, Any]]:
     return [
         {
             "name": name,
-            "html": as_html(table.head(_MAX_ROWS)),
+            "html": as_html(table[sorted(table, key=lambda column: column == "reason")].head(_MAX_ROWS)),
             "more": max(len(table) - _MAX_ROWS, 0),
             "open": name == "exclusions" or (not number and len(table) <= _MAX_OPEN_ROWS),
         }
