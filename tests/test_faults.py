@@ -4,6 +4,7 @@ import errno
 import resource
 import shutil
 import signal
+import socket
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,8 +15,10 @@ import pandas as pd
 import pytest
 import soundfile
 import torch
+from huggingface_hub import constants
 
 import mechinterp as mi
+from mechinterp.judge.ctc import CtcRecogniser
 from mechinterp.store.tables import MAX_FILE_BYTES
 from mechinterp.study import pipeline
 from tests.runs import SMALL, assert_same_run, start, work_files, write_flow_recipe
@@ -225,3 +228,17 @@ def test_a_take_whose_logits_overflow_is_a_counted_failure(checkpoints, tmp_path
         == ["ct_very_t1_k06_s0"]
     )
     assert run.summary["behavior"]["degenerate"] >= 1
+
+
+def test_a_downloaded_judge_loads_without_a_network_and_without_retrying(judge, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address, waits = f"http://127.0.0.1:{closed.getsockname()[1]}", []
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr("time.sleep", waits.append)
+        assert CtcRecogniser(judge.name, "cpu").alphabet == judge.alphabet
+    assert (waits, constants.HF_HUB_OFFLINE) == ([], False)

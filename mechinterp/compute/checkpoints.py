@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 from safetensors import SafetensorError
 from transformers.utils import cached_file, logging
 
@@ -35,10 +35,27 @@ def quiet(progress_bars: bool = False) -> Iterator[None]:
 
 
 @contextmanager
+def _offline_without_a_network(source: str) -> Iterator[None]:
+    """Or the Hub's client retries each optional file that a downloaded checkpoint lacks, for minutes."""
+    was_offline = constants.HF_HUB_OFFLINE
+    try:
+        if not Path(source).is_dir() and _is_on_disk(source):
+            get_hf_file_metadata(hf_hub_url(source, "config.json"))
+    except HfHubHTTPError:
+        pass  # it answered
+    except Exception:  # of whichever HTTP library it uses
+        constants.HF_HUB_OFFLINE = True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
+
+
+@contextmanager
 def loading(source: str) -> Iterator[None]:
     """Turn transformers' failures to read `source` into one clear line."""
     try:
-        with quiet(progress_bars=not _is_on_disk(source)):
+        with quiet(progress_bars=not _is_on_disk(source)), _offline_without_a_network(source):
             yield
     except UserError:
         raise

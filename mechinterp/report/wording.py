@@ -114,8 +114,7 @@ def finding(name: str, summary: Mapping[str, Any]) -> str:
         text += (
             f". Checkpoints: {summary['checkpoints']}. Architectures: {summary['architectures']}. The gap is "
             f"{estimate(widest, 'gap', ' points')} by the widest interval ({widest['construction']}); the "
-            "mean "
-            f"checkpoint gap is {estimate(summary['checkpoint_mean'], 'gap')}, sign test p = "
+            f"mean checkpoint gap is {estimate(summary['checkpoint_mean'], 'gap')}, sign test p = "
             f"{cell(summary['sign_test_p'])}"
         )
     elif name in _ESTIMATES and not is_missing(summary.get(_ESTIMATES[name][0])):

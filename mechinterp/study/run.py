@@ -62,9 +62,8 @@ class Run:
         """Keep other commands out of the folder meanwhile. Shards share it, and take no lock."""
         with nullcontext() if self.shard else self.folder.locked(note):
             self.require_unchanged()
-            if (stored := self.folder.read_study())["settings"] != self.plan[
-                "settings"
-            ]:  # another command came between
+            stored = self.folder.read_study()
+            if stored["settings"] != self.plan["settings"]:  # another command came between
                 if self._follows_folder:
                     self.plan = stored
                     vars(self).pop("items", None)
