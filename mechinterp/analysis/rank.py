@@ -24,7 +24,7 @@ def _gram(hidden: Float[np.ndarray, "*batch frame width"], device: Any) -> Float
 
         x = torch.tensor(hidden, device=device).double()
     # Subtracting a frame first leaves constant states exactly zero, which the mean alone does not.
-    x -= 1 * x[..., :1, :]
+    x -= 1 * x[..., :1, :]  # a copy, in NumPy and torch alike
     x -= x.mean(-2, keepdims=True)
     short = x if x.shape[-2] <= x.shape[-1] else x.swapaxes(-1, -2)
     gram = short @ short.swapaxes(-1, -2)
