@@ -9,6 +9,7 @@ import tempfile
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import torch
 from nnsight import NNsight
 from transformers import pipeline
@@ -21,6 +22,8 @@ from benchmarks.singular_values import whole_sequence_q
 from mechinterp.compute.checkpoints import quiet
 from mechinterp.engine.teacher import sequence_of
 from mechinterp.judge.counts import count_units
+
+WINDOW = ["take_id", "anchor", "lag_frames", "cut_block"]
 
 
 def generated(model, takes, batched):
@@ -75,13 +78,12 @@ def probes(run, states):
 
 
 def singular_values(run, model, takes, cut_after_window):
-    ratios = [1.0]
-    for row in run.results["jacobian_windows"].itertuples() if "jacobian_windows" in run.results else ():
+    ratios, windows = [1.0], run.results.get("jacobian_windows", pd.DataFrame(columns=[*WINDOW, "q"]))
+    for row in windows[windows.q > 0].drop_duplicates(WINDOW).itertuples():
         prompt, embeds = sequence_of(model, takes[row.take_id])
         end = len(prompt) + row.anchor + 2 * row.lag_frames if cut_after_window else None
-        ratios.append(
-            whole_sequence_q(model, embeds[:end], len(prompt) - 1, row.anchor, row.lag_frames, 0) / row.q
-        )
+        q = whole_sequence_q(model, embeds[:end], len(prompt) - 1, row.anchor, row.lag_frames, row.cut_block)
+        ratios.append(q / row.q)
     return np.abs(np.array(ratios) - 1).max()
 
 
@@ -121,12 +123,13 @@ def compare(model, **settings):
     arms = {"families": ["word_rep", "control_word"], "q_cells": "headline", "seeds": [7], "device": "cpu"}
     with tempfile.TemporaryDirectory() as folder, quiet():
         ours, run = timed(lambda: mi.run(out=folder, model=model, **arms | settings))
-        say(f"{model}, {len(run.takes)} takes: ours {ours:.1f} s")
+        say(f"{model}, {len(run.takes)} takes, {run.study.q_cells} q: ours {ours:.1f} s")
         for name, peers, target in ("the paper's way", False, 10), ("batched generate and nnsight", True, 3):
             theirs, detail = baseline(run, peers)
             at_least(f"against {name} ({theirs:.1f} s: {detail})", theirs / ours, target)
 
 
 def main():
-    compare("demo-twin", templates=["t4", "t5", "t6"], counts=[3, 8, 16, 24])
+    for cells in "all", "headline":
+        compare("demo-twin", templates=["t4", "t5", "t6"], counts=[3, 8, 16, 24], q_cells=cells)
     compare(f"text:{SMOLLM}", templates=["t4", "t5", "t6"], counts=[12, 24])
