@@ -99,6 +99,7 @@ class CsmBackbone(Backbone):
             lambda codebook, state: state @ depth.codebooks_head.weight[codebook - 1],
             draw,
             self._depth_sampling,
+            depth.model.inputs_embeds_projector,
         )
         return frame, (frame[:, :-1] == self.stop_ids).all(1)  # upstream too leaves out the last codebook
 

@@ -5,10 +5,23 @@ from collections.abc import Callable
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from mechinterp.backbones.protocol import Draw
 from mechinterp.sampling import Sampling
+
+
+class _FrameCache:
+    """All that a block asks of a cache. transformers' own is slow to set up for every frame."""
+
+    def __init__(self) -> None:
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        if earlier := self._layers.get(layer):
+            key, value = torch.cat([earlier[0], key], 2), torch.cat([earlier[1], value], 2)
+        self._layers[layer] = key, value
+        return key, value
 
 
 def whole_frame(
@@ -20,14 +33,21 @@ def whole_frame(
     head: Callable[[int, Float[Tensor, "item depth_width"]], Float[Tensor, "item token"]],
     draw: Draw,
     sampling: Sampling,
-    project: Callable[[Tensor], Tensor] = lambda x: x,
+    project: Callable[[Tensor], Tensor],
 ) -> Int[Tensor, "item codebook"]:
     """The decoder reads the stack's state, then each code's `embed`; `head` gives the next code's logits."""
-    cache, codes = DynamicCache(config=decoder.config), [first]
-    for codebook in range(1, codebooks):
-        inputs = embed(codebook - 1, codes[-1])[:, None]
-        if codebook == 1:
-            inputs = torch.cat([hidden[:, None], inputs], 1)
-        state = decoder(inputs_embeds=project(inputs), past_key_values=cache, use_cache=True)[0][:, -1]
-        codes.append(draw.further(head(codebook, state), codebook, sampling))
-    return torch.stack(codes, 1)
+
+    def codes_after(draw: Draw, hidden: Tensor, first: Tensor) -> Tensor:
+        cosines, sines = decoder.rotary_emb(hidden, torch.arange(codebooks, device=hidden.device)[None])
+        cache, codes = _FrameCache(), [first]
+        for codebook in range(1, codebooks):
+            x, span = embed(codebook - 1, codes[-1])[:, None], slice(codebook, codebook + 1)
+            if codebook == 1:
+                x, span = torch.cat([hidden[:, None], x], 1), slice(2)
+            x, rotary = project(x), (cosines[:, span], sines[:, span])
+            for block in decoder.layers:
+                x = block(x, position_embeddings=rotary, past_key_values=cache)
+            codes.append(draw.further(head(codebook, decoder.norm(x[:, -1])), codebook, sampling))
+        return torch.stack(codes, 1)
+
+    return draw.replayed(codes_after, hidden, first)

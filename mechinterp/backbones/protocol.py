@@ -1,7 +1,7 @@
 """What the engine needs from a model family. An adapter holds no decode loop of its own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
@@ -48,6 +48,12 @@ class Draw(Protocol):
         self, logits: Float[Tensor, "item token"], codebook: int, sampling: Sampling
     ) -> Int[Tensor, " item"]:
         """Draw a later codebook, for families with a depth decoder."""
+
+    def replayed(self, work: Callable[..., Tensor], *tensors: Tensor) -> Int[Tensor, "item codebook"]:
+        """`work(draw, *tensors)`, as a CUDA graph where there are any. Each tensor has a row an item.
+
+        It must do the same at every step, never read a tensor's values, and draw only with `further`.
+        """
 
 
 class Model(ABC):

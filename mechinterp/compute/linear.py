@@ -4,7 +4,7 @@ PyTorch sends float32 matrix products to MKL, which leaves half of an AMD core i
 weights on every decode step. oneDNN ships in the same wheel and does the same arithmetic.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -35,7 +35,22 @@ def onednn_linear(
     bias: Float[Tensor, " outputs"] | None,
     x: Float[Tensor, "*rows inputs"],
 ) -> Float[Tensor, "*rows outputs"]:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def _packed(weight: Float[Tensor, "outputs inputs"]) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+
+
+def joined_linear(layers: Sequence[nn.Linear], copy: bool) -> Callable[[Tensor], Tensor]:
+    """The layers' outputs side by side. With `copy` that is one product, with a copy of their weights."""
+    if not copy:
+        return lambda x: torch.cat([layer(x) for layer in layers], -1)
+    weight = torch.cat([layer.weight for layer in layers])
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    if weight.numel() >= MIN_WEIGHTS and onednn_applies(weight):
+        return partial(onednn_linear, _packed(weight), bias)
+    return partial(nn.functional.linear, weight=weight, bias=bias)
 
 
 class _FixedLinear(torch.autograd.Function):
@@ -52,8 +67,10 @@ class _FixedLinear(torch.autograd.Function):
 
 
 @contextmanager
-def fast_linear(*modules: nn.Module, pack: bool = False, grad: bool = False) -> Iterator[None]:
-    """Run the large linear layers inside `modules` through oneDNN.
+def fast_linear(
+    *modules: nn.Module, pack: bool = False, grad: bool = False, without: Collection[nn.Module] = ()
+) -> Iterator[None]:
+    """Run the large linear layers inside `modules`, but for those in `without`, through oneDNN.
 
     Gradients are off, unless `grad` asks for those with respect to the inputs.
 
@@ -68,6 +85,7 @@ def fast_linear(*modules: nn.Module, pack: bool = False, grad: bool = False) -> 
         # Subclasses and instances with their own forward (quantised, offloaded) keep it.
         and type(layer) in (nn.Linear, Conv1D)
         and "forward" not in vars(layer)
+        and layer not in without
         and layer.weight.numel() >= MIN_WEIGHTS
         and onednn_applies(layer.weight)
     }
@@ -75,8 +93,7 @@ def fast_linear(*modules: nn.Module, pack: bool = False, grad: bool = False) -> 
     pack = pack and 2 * copies < free_bytes(torch.device("cpu"))
 
     def prepared(weight: Tensor) -> Tensor:
-        weight = weight.detach()
-        return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS) if pack else weight
+        return _packed(weight.detach()) if pack else weight.detach()
 
     try:
         for layer, weight in layers.items():

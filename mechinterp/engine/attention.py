@@ -18,6 +18,7 @@ from transformers.masking_utils import sdpa_mask
 
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine.hooks import SilentHookError
+from mechinterp.engine.packing import Packing
 from mechinterp.errors import UserError
 
 _NAME, _REPLACED_NAME = "mechinterp_text_taps", "mechinterp_replaced"
@@ -128,6 +129,18 @@ def _implementation(
 def attending_with(model: Backbone, attend: Attend) -> AbstractContextManager[None]:
     """Have `attend(module, query, key, value, scale)` do the stack's attention, masks included."""
     return _implementation(model, _REPLACED_NAME, _replaced, _attend, attend)
+
+
+def attending_apart(model: Backbone, packing: Packing) -> AbstractContextManager[None]:
+    """For a packed pass: each sequence attends to itself alone. Enter it inside `attention_taps`."""
+
+    def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+        query, key, value = map(packing.spread, (query, key, value))
+        return packing.gathered(
+            _attention(module, query, key, value, None, scaling=scaling)[0].transpose(1, 2)
+        )
+
+    return attending_with(model, attend)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -36,20 +37,19 @@ Outcome = tuple[bool | None, str]
 
 
 def _stepwise(
-    model: Backbone, takes: list[Take], layer: int, edits: list[Edit]
-) -> Float[Tensor, "item frame width"]:
-    """One block's outputs while the decode loop is made to write the takes' frames."""
+    model: Backbone, takes: list[Take], layers: list[int], edits: list[Edit]
+) -> Float[Tensor, "layer item frame width"]:
+    """Some blocks' outputs while the decode loop is made to write the takes' frames."""
     width = model.stack.config.get_text_config().hidden_size
-    states = torch.full((len(takes), FRAMES, width), torch.nan)
+    states = torch.full((len(layers), len(takes), FRAMES, width), torch.nan)
 
-    def keep(seen: Tensor, sites: Sites) -> Tensor:
-        states[sites.takes.cpu(), sites.frames.cpu()] = seen.float().cpu()
+    def keep(slot: int, seen: Tensor, sites: Sites) -> Tensor:
+        states[slot, sites.takes.cpu(), sites.frames.cpu()] = seen.float().cpu()
         return seen
 
     requests = [Request(take.id, take.text, 0, FRAMES, forced=take.frames) for take in takes]
-    list(
-        generate_batches(model, requests, Sampling(temperature=0), [*edits, Edit(layer, range(FRAMES), keep)])
-    )
+    taps = [Edit(layer, range(FRAMES), partial(keep, slot)) for slot, layer in enumerate(layers)]
+    list(generate_batches(model, requests, Sampling(temperature=0), [*edits, *taps]))
     return states
 
 
@@ -68,15 +68,14 @@ def _paths_agree(model: Backbone, takes: list[Take]) -> Outcome:
     }
     forced = torch.stack([captures[take.id] for take in takes])
     variation = max((forced - forced.mean(1, keepdim=True)).norm(), 1e-2 * forced.norm())
-    error = float((_stepwise(model, takes, last, []) - forced).norm() / variation)
+    error = float((_stepwise(model, takes, [last], [])[0] - forced).norm() / variation)
     return error <= _TOLERANCE[model.dtype], f"they differ by {error:.1e} of the states' variation"
 
 
 def _hooks_fire(model: Backbone, takes: list[Take]) -> Outcome:
-    edit = Edit(len(model.blocks) // 2, _EDITED, lambda states, sites: states.roll(1, -1))
-    (plain,), (edited,) = (
-        teacher_force(model, takes[:1], range(len(model.blocks)), (), e, True) for e in ([], [edit])
-    )
+    # One batch, so that the two share their prompt.
+    edit = Edit(len(model.blocks) // 2, _EDITED, lambda states, sites: states.roll(1, -1), take=1)
+    plain, edited = teacher_force(model, takes[:1] * 2, range(len(model.blocks)), (), [edit], True)
     before, after = (cast(Tensor, capture.final).float() for capture in (plain, edited))
     change = (after - before).norm(dim=-1) / before.norm(dim=-1)
     # Experts round differently when an edit reroutes other frames, so earlier ones need not be identical.
@@ -90,10 +89,8 @@ def _hooks_fire(model: Backbone, takes: list[Take]) -> Outcome:
 
 def _self_patch(model: Backbone, takes: list[Take]) -> Outcome:
     layer, last = (len(model.blocks) - 1) // 2, len(model.blocks) - 1
-    own = _stepwise(model, takes[:1], layer, [])[0]
-    plain, patched = (
-        _stepwise(model, takes[:1], last, edits) for edits in ([], [patch(layer, range(FRAMES), own)])
-    )
+    own, plain = _stepwise(model, takes[:1], [layer, last], [])
+    (patched,) = _stepwise(model, takes[:1], [last], [patch(layer, range(FRAMES), own[0])])
     error = float((plain - patched).abs().max())
     return error == 0, f"the largest change is {error:g}"
 

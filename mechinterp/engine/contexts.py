@@ -10,6 +10,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from mechinterp.backbones.protocol import Backbone
+from mechinterp.compute.fused_blocks import is_altered
 from mechinterp.engine import graphs
 from mechinterp.engine.attention import can_tap_attention
 from mechinterp.engine.hooks import Hooks
@@ -23,8 +24,10 @@ _verdicts: WeakKeyDictionary[nn.Module, dict[bool, bool]] = WeakKeyDictionary()
 
 
 def _trial(model: Backbone, context: Context, embeds: Float[Tensor, "position width"]) -> Tensor:
-    """Two prompts of unequal length, for two steps."""
-    context.add([embeds, embeds[: max(1, len(embeds) // 2)]], [1, 0])
+    """Two prompts of unequal length that open alike, for two steps."""
+    context.add(
+        [embeds, torch.cat([embeds[: len(embeds) // 3], embeds[-3:]])[: max(1, len(embeds) - 1)]], [1, 0]
+    )
     steps = (embeds[[t % len(embeds), -1], None] for t in range(2))
     return torch.stack(
         [context.step(x, Hooks(model), [0, 1], [t, t]).float().clone() for t, x in enumerate(steps)]
@@ -53,20 +56,34 @@ def _agrees(model: Backbone, embeds: Float[Tensor, "position width"], graphed: b
     return verdicts[graphed]
 
 
+def attends_plainly(model: Backbone, embeds: Float[Tensor, "position width"]) -> bool:
+    """Whether causal attention is all that joins positions, so that they may be laid out in any way.
+
+    `embeds` is any prompt, for the check.
+    """
+    layers = DynamicCache(config=model.stack.config).layers
+    full_attention = all(type(layer) is DynamicLayer for layer in layers)
+    return full_attention and can_tap_attention(model) and _agrees(model, embeds, False)
+
+
 def new_context(
-    model: Backbone, hooks: Hooks, embeds: Float[Tensor, "position width"], longest: int
+    model: Backbone, plain: bool, embeds: Float[Tensor, "position width"], longest: int
 ) -> Context:
-    """`embeds` is any prompt, for the check. No row will pass `longest` positions."""
-    full_attention = all(
-        type(layer) is DynamicLayer for layer in DynamicCache(config=model.stack.config).layers
-    )
-    if hooks.detours or not (full_attention and can_tap_attention(model) and _agrees(model, embeds, False)):
+    """No row will pass `longest` positions."""
+    if plain or not attends_plainly(model, embeds):
         return PaddedContext(model)
-    # A replay would pass by any hook that the user has put on the stack. transformers' own lie idle here.
-    hooked = any(
-        not getattr(hook, "__module__", "").startswith("transformers.")
-        for part in model.stack.modules()
-        for hook in (*part._forward_hooks.values(), *part._forward_pre_hooks.values())
+    # A replay would pass by any hook that the user has put on the stack.
+    graphed = (
+        not is_altered(model.stack.modules())
+        and graphs.recorder_for(model.device)
+        and _agrees(model, embeds, True)
     )
-    graphed = not hooked and graphs.recorder_for(model.device) and _agrees(model, embeds, True)
     return SlotContext(model, longest if graphed else None)
+
+
+def frame_graphs(model: Backbone, plain: bool) -> graphs.RowGraphs | None:
+    """For the later codebooks of each frame."""
+    parts = (part for part in model.stepping_parts if part is not model.stack and part is not model.head)
+    if plain or is_altered(module for part in parts for module in part.modules()):
+        return None
+    return (recorder := graphs.recorder_for(model.device)) and graphs.RowGraphs(recorder)

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from mechinterp.backbones.protocol import Backbone, Prompt
 from mechinterp.compute.device import steady_attention
-from mechinterp.compute.linear import fast_linear
+from mechinterp.compute.fused_blocks import FastSteps
 from mechinterp.engine import batching
 from mechinterp.engine.cache import compacting_order
-from mechinterp.engine.contexts import new_context
+from mechinterp.engine.contexts import frame_graphs, new_context
 from mechinterp.engine.hooks import Edit, Hooks, Intervention
 from mechinterp.engine.sampler import Sampler
 from mechinterp.engine.slots import SlotContext
@@ -52,21 +52,26 @@ class _Row:
 
 class _Batch:
     def __init__(
-        self, model: Backbone, sampling: Sampling, hooks: Hooks, first: dict[int, Request], longest: int
+        self,
+        model: Backbone,
+        sampling: Sampling,
+        hooks: Hooks,
+        plain: bool,
+        first: dict[int, Request],
+        longest: int,
     ) -> None:
         self._model, self._hooks, self.size, self.longest = model, hooks, len(first), longest
         self._context = new_context(
-            model, hooks, model.prompt(next(iter(first.values())).text).embeds, longest
+            model, plain, model.prompt(next(iter(first.values())).text).embeds, longest
         )
-        self._sampler = Sampler(sampling, model.device, model.early_stop_ids)
+        self._sampler = Sampler(sampling, model.device, model.early_stop_ids, frame_graphs(model, plain))
         self._inputs: list[Tensor] = []
         self.rows: list[_Row] = []
         self.admit(first)
 
     def admit(self, requests: dict[int, Request]) -> None:
-        prompts = {
-            text: self._model.prompt(text) for text in dict.fromkeys(r.text for r in requests.values())
-        }
+        # Sorted, so that texts that open alike are neighbours.
+        prompts = {text: self._model.prompt(text) for text in sorted({r.text for r in requests.values()})}
         rows = [
             _Row(
                 place,
@@ -159,10 +164,16 @@ class _Queue:
     """The requests that wait, longest prompt first, and the batch that is running."""
 
     def __init__(
-        self, model: Backbone, requests: Sequence[Request], sampling: Sampling, hooks: Hooks, max_rows: int
+        self,
+        model: Backbone,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        hooks: Hooks,
+        plain: bool,
+        max_rows: int,
     ) -> None:
         self._model, self._requests, self._sampling, self._hooks = model, requests, sampling, hooks
-        self._max_rows = max_rows
+        self._plain, self._max_rows = plain, max_rows
         texts = dict.fromkeys(request.text for request in requests)
         lengths = {text: len(batching.checked_prompt(model, text)) for text in texts}
         self._prompts = [lengths[request.text] for request in requests]
@@ -189,7 +200,9 @@ class _Queue:
             self._batch = None  # so that its memory counts as free
             places = next(batching.batches(self._model, waiting, self._bytes, self._max_rows))
             self._size, longest = len(places), max(self._ends[place] for place in places)
-            self._batch = _Batch(self._model, self._sampling, self._hooks, self._next(self._size), longest)
+            self._batch = _Batch(
+                self._model, self._sampling, self._hooks, self._plain, self._next(self._size), longest
+            )
         elif waiting and not keep_shape:
             count = min(self._batch.places_for(self._prompts[waiting[0]]), len(waiting))
             if count and all(self._ends[waiting[i]] <= self._batch.longest for i in range(count)):
@@ -213,20 +226,27 @@ def generate_batches(
     batch_size: int | None = None,
     on_finish: Callable[[int], None] = lambda count: None,
     keep_shape: bool = False,
+    plain: bool = False,
 ) -> Iterator[dict[int, Take]]:
     """Groups of finished takes, by their place in `requests`. Every text is checked first.
 
     With `keep_shape`, finished rows stay in the batch. It is meant for requests of one text.
+    `plain` keeps to transformers' own blocks and cache, as an nnsight intervention always does.
     """
     max_rows = batch_size or _MAX_ROWS[model.device.type]
-    queue = _Queue(model, requests, sampling, Hooks(model, edits), max_rows)
-    pack = max((request.max_frames for request in requests), default=0) >= _STEPS_WORTH_PACKING
+    hooks = Hooks(model, edits)
+    plain = plain or hooks.detours
+    queue = _Queue(model, requests, sampling, hooks, plain, max_rows)
+    if not requests:
+        return
+    pack = max(request.max_frames for request in requests) >= _STEPS_WORTH_PACKING
+    steps = FastSteps(model.stepping_parts, pack, fuse=not plain)
     while queue.unfinished:
         takes: dict[int, Take] = {}
         due = time.monotonic() + _HAND_OVER_S
         failure: BaseException | None = None
         try:
-            with torch.inference_mode(), steady_attention(), fast_linear(*model.stepping_parts, pack=pack):
+            with torch.inference_mode(), steady_attention(), steps.active():
                 while queue.unfinished and len(takes) < min(max_rows, _HAND_OVER_TAKES):
                     if finished := queue.step(keep_shape):
                         takes |= finished

@@ -1,7 +1,8 @@
 """CUDA graphs: record a decode step once for each shape, then replay it without Python."""
 
+import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -59,3 +60,39 @@ class CudaRecorder:
 
 def recorder_for(device: torch.device) -> CudaRecorder | None:
     return CudaRecorder(device) if device.type == "cuda" else None
+
+
+class RowGraphs:
+    """One function of tensors that have a row an item, recorded for each bucket of rows.
+
+    A bucket whose first replay differs from a plain run is run plainly.
+    """
+
+    def __init__(self, recorder: CudaRecorder) -> None:
+        self._recorder = recorder
+        self._buckets: dict[int, tuple[list[Tensor], Callable[[], Tensor]]] = {}
+
+    def _recorded(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        try:
+            replay = self._recorder.record(step)
+            if torch.equal(replay(), step()):
+                return replay
+            fault = "a replay differs"
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as failure:
+            fault = str(failure).partition("\n")[0]
+        warnings.warn(f"The later codebooks will run slower, without CUDA graphs: {fault}", stacklevel=2)
+        return step
+
+    def run(self, work: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """The result lasts until the next call."""
+        live = len(tensors[0])
+        if (rows := row_bucket(live)) not in self._buckets:
+            spread = torch.arange(rows, device=tensors[0].device) % live
+            held = [tensor[spread] for tensor in tensors]
+            self._buckets[rows] = held, self._recorded(partial(work, *held))
+        held, replay = self._buckets[rows]
+        for buffer, tensor in zip(held, tensors, strict=True):
+            buffer[:live] = tensor
+        return replay()[:live]

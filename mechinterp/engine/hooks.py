@@ -94,7 +94,7 @@ class Hooks:
     def run(
         self,
         inputs: dict[str, Any],
-        takes: Sequence[int],
+        takes: Sequence[int] | Int[Tensor, "item position"],
         frames: Int[Tensor, "item position"],
         stop_after: int | None = None,
     ) -> Float[Tensor, "item position width"] | None:
@@ -102,7 +102,7 @@ class Hooks:
 
         `frames` is on the CPU, and is -1 at positions that predict no frame.
         """
-        sites = Sites(torch.tensor(takes)[:, None].expand_as(frames), frames)
+        sites = Sites(torch.as_tensor(takes).view(len(frames), -1).expand_as(frames), frames)
         first, last = int(frames.min()), int(frames.max())
         if self._detour and _is_due(self._detour, first, last):
             return self._detour.forward(inputs, Sites(*(x.to(self._model.device) for x in sites)))

@@ -1,12 +1,13 @@
 """Drawing tokens by the Gumbel-max rule, without ever sorting the vocabulary."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechinterp.backbones.protocol import Prompt
+from mechinterp.engine.graphs import RowGraphs
 from mechinterp.engine.noise import gumbel
 from mechinterp.sampling import Sampling
 
@@ -16,12 +17,15 @@ _REDRAW_STREAM = 127  # past any codebook
 
 
 def candidates(
-    logits: Float[Tensor, "item token"], sampling: Sampling
+    logits: Float[Tensor, "item token"], sampling: Sampling, at_once: bool = False
 ) -> tuple[Float[Tensor, "item kept"], Int[Tensor, "item kept"]]:
-    """The tempered logits and ids of the top tokens, with -inf for those truncated away."""
+    """The tempered logits and ids of the top tokens, with -inf for those truncated away.
+
+    It looks at a few tokens, then at more if it must. A graph cannot decide that, so it takes all `at_once`.
+    """
     vocabulary, temperature = logits.shape[1], sampling.temperature
     top_k = min(sampling.top_k, vocabulary)
-    size = top_k + 8 if top_k else 64
+    size = vocabulary if at_once else top_k + 8 if top_k else 64
     while True:
         values, ids = logits.topk(min(size, vocabulary))
         values = values / temperature
@@ -47,9 +51,14 @@ class Sampler:
     """The sampling state of a batch: each row's noise key, its frame, and the tokens that it has used."""
 
     def __init__(
-        self, sampling: Sampling, device: torch.device, early_stop_ids: Int[Tensor, " token"] | None = None
+        self,
+        sampling: Sampling,
+        device: torch.device,
+        early_stop_ids: Int[Tensor, " token"] | None = None,
+        graphs: RowGraphs | None = None,
     ) -> None:
-        self.sampling, self._early_stop_ids = sampling, early_stop_ids
+        self.sampling, self._early_stop_ids, self._graphs = sampling, early_stop_ids, graphs
+        self._in_graph = False
         self._state = torch.zeros(0, 5 + _RECENT, dtype=torch.long, device=device)
         self._seen: Tensor | None = None
         self._unseen: list[Sequence[int]] = []  # the penalised ids of rows that `_seen` lacks so far
@@ -104,15 +113,29 @@ class Sampler:
         logits = logits.float()
         broken = ~logits.amax(1).isfinite()
         self.broken |= broken
-        if broken.any():  # such a row ends here, but the others must still draw
+        if self._in_graph or broken.any():  # such a row ends here, but the others must still draw
             logits = torch.where(
                 broken[:, None], -torch.arange(logits.shape[1], device=logits.device), logits
             )
         if sampling.temperature == 0 or self.sampling.temperature == 0:
             return logits.argmax(1)
         if sampling.top_k or sampling.top_p < 1 or sampling.min_p:
-            return self._pick(*candidates(logits, sampling), stream=2 * codebook)
+            return self._pick(*candidates(logits, sampling, self._in_graph), stream=2 * codebook)
         return self._from_all(logits / sampling.temperature, codebook)
+
+    def replayed(self, work: Callable[..., Tensor], *tensors: Tensor) -> Int[Tensor, "item codebook"]:
+        if self._graphs is None:
+            return work(self, *tensors)
+
+        def with_own_state(state: Int[Tensor, "item field"], *tensors: Tensor) -> Tensor:
+            twin = Sampler(self.sampling, state.device)
+            twin._set_state(state.clone())
+            twin._in_graph = True
+            return torch.cat([work(twin, *tensors), twin.broken[:, None]], 1)
+
+        output = self._graphs.run(with_own_state, self._state, *tensors)
+        self.broken |= output[:, -1]
+        return output[:, :-1].clone()
 
     def penalise(self, logits: Float[Tensor, "item token"]) -> Float[Tensor, "item token"]:
         penalty = self.sampling.repetition_penalty

@@ -12,12 +12,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
-from torch.nn.utils.rnn import pad_sequence
 
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine import graphs
 from mechinterp.engine.attention import attending_with
 from mechinterp.engine.hooks import Hooks
+from mechinterp.engine.packing import Packing
 
 _MIN_SPARE = 64
 _PROMPT_POSITIONS = 8192  # read in one pass
@@ -59,21 +59,25 @@ class SlotContext:
         return like.new_zeros(self._slots, like.shape[1], self._capacity, like.shape[3])
 
     def add(self, prompts: Sequence[Float[Tensor, "position width"]], rows: list[int]) -> None:
-        """Read the prompts, and give the i-th new row all but the last position of prompt rows[i]."""
+        """Read the prompts, and give the i-th new row all but the last position of prompt rows[i].
+
+        An opening that a prompt shares with the one before it is read once.
+        """
         first, longest = len(self.lengths), max(map(len, prompts))
         self._make_room(first + len(rows), max([longest, *self.lengths]))
         at_once = max(1, _PROMPT_POSITIONS // longest)
         for start in range(0, len(prompts), at_once):
             places = [(first + i, p - start) for i, p in enumerate(rows) if start <= p < start + at_once]
             slots, sources = torch.tensor(places, device=self._model.device).T
-            # Padding on the right is never attended to, and is overwritten as the row grows.
-            embeds = pad_sequence(list(prompts[start : start + at_once]), batch_first=True)
-            with attending_with(self._model, partial(self._read_prompts, slots, sources)):
-                self._model.stack(inputs_embeds=embeds, use_cache=False)
+            group = prompts[start : start + at_once]
+            packing = Packing(group, list(map(len, group)), range(len(group)))
+            with attending_with(self._model, partial(self._read_prompts, packing, slots, sources)):
+                self._model.stack(**packing.inputs)
         self.lengths += [len(prompts[row]) - 1 for row in rows]
 
     def _read_prompts(
         self,
+        packing: Packing,
         slots: Tensor,
         sources: Tensor,
         module: nn.Module,
@@ -82,22 +86,25 @@ class SlotContext:
         value: Tensor,
         scale: float,
     ) -> Tensor:
+        # The padding's keys are masked, and are overwritten as the row grows.
+        query, key, value = map(packing.spread, (query, key, value))
         if module not in self._stores:
             self._stores[module] = [self._new_store(key), self._new_store(value)]
         for store, new in zip(self._stores[module], (key, value), strict=True):
             store[slots, :, : new.shape[2]] = new[sources]
-        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+        mixed = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+        return packing.gathered(mixed)
 
     def _forward(self, rows: int, length: int, run: Callable[[dict[str, Any]], Any]) -> Tensor:
         positions = self._positions[:rows]
-        slots, columns = (torch.arange(n, device=positions.device) for n in (rows, length))
-        mask = self._inputs.new_zeros(rows, 1, 1, length).masked_fill(
-            columns > positions[:, None, None, None], -torch.inf
-        )
+        columns = torch.arange(length, device=positions.device)
+        newest = positions[:, None, None, None]
+        mask = self._inputs.new_zeros(rows, 1, 1, length).masked_fill(columns > newest, -torch.inf)
 
         def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             keys, values = self._stores[module]
-            keys[slots, :, positions], values[slots, :, positions] = key[:, :, 0], value[:, :, 0]
+            keys.scatter_(2, newest.expand_as(key), key)
+            values.scatter_(2, newest.expand_as(value), value)
             # The heads that share keys stand in for query positions, so the keys are never repeated.
             grouped = query.reshape(rows, key.shape[1], -1, query.shape[3])
             mixed = scaled_dot_product_attention(

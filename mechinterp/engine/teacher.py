@@ -1,6 +1,7 @@
 """The teacher-forced pass. Row t of everything it returns is the position that predicts frame t."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,16 +12,20 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mechinterp.backbones.protocol import Backbone, Prompt
 from mechinterp.compute.device import steady_attention
+from mechinterp.compute.fused_blocks import is_altered
 from mechinterp.compute.linear import fast_linear
 from mechinterp.engine import batching
-from mechinterp.engine.attention import Attended, attention_taps
+from mechinterp.engine.attention import Attended, attending_apart, attention_taps
+from mechinterp.engine.contexts import attends_plainly
 from mechinterp.engine.hooks import Hooks, Intervention
+from mechinterp.engine.packing import Packing
 from mechinterp.engine.points import OUTPUT, PATTERN, Point, checked_layers, point_of
 from mechinterp.errors import UserError, out_of_memory
 from mechinterp.take import Take
 
 # Positions in one pass. More than this gains nothing on a CPU, and pads more.
 _MAX_POSITIONS = {"cpu": 1024, "cuda": 16_384}
+_WORTH_PACKING = 0.15  # of the positions
 
 
 @dataclass
@@ -62,6 +67,26 @@ def checked_length(model: Backbone, take: Take) -> int:
     return len(prompt) + len(take.frames)
 
 
+def _packing(
+    model: Backbone, takes: Sequence[Take], prompts: Sequence[Prompt], sequences: Sequence[Tensor]
+) -> Packing | None:
+    """Takes share a prompt up to its last position, which predicts a frame and so may be edited."""
+    if len(takes) == 1 or is_altered(model.stack.modules()):  # a user's hook expects a row a take
+        return None
+    by_text = sorted(range(len(takes)), key=lambda i: takes[i].text)
+    packing = Packing(sequences, [len(prompt) - 1 for prompt in prompts], by_text)
+    return packing if packing.saving >= _WORTH_PACKING and attends_plainly(model, prompts[0].embeds) else None
+
+
+def _empty_capture(
+    model: Backbone, take: Take, prompt: Prompt, layers: int, attention_layers: int
+) -> Capture:
+    config, count = model.stack.config.get_text_config(), len(take.frames)
+    shape = attention_layers, getattr(config, "num_attention_heads", 0), count, len(prompt.text_positions)
+    hidden = prompt.embeds.new_empty(layers, count, config.hidden_size)
+    return Capture(take, prompt.text_spans, hidden, hidden.new_empty(shape, dtype=torch.float32))
+
+
 def _pass(
     model: Backbone,
     takes: dict[int, Take],
@@ -71,26 +96,19 @@ def _pass(
     final: bool,
 ) -> list[Capture]:
     prompts, sequences = zip(*(sequence_of(model, take) for take in takes.values()), strict=True)
-    # Padding on the right is never attended to, so it needs no mask and shifts no position.
-    embeds = pad_sequence(list(sequences), batch_first=True)
-    frames = torch.full(embeds.shape[:2], -1)
-    heads = getattr(model.stack.config.get_text_config(), "num_attention_heads", 0)
-    spans, captures = [], []
+    frames, spans, captures = torch.full((len(takes), max(map(len, sequences))), -1), [], []
     for row, (take, prompt) in enumerate(zip(takes.values(), prompts, strict=True)):
-        count = len(take.frames)
-        spans.append(slice(len(prompt) - 1, len(prompt) - 1 + count))
-        frames[row, spans[-1]] = torch.arange(count)
-        width = model.stack.config.get_text_config().hidden_size
-        hidden = embeds.new_empty(len(layers), count, width)
-        shape = (len(attention_layers), heads, count, len(prompt.text_positions))
-        captures.append(
-            Capture(take, prompt.text_spans, hidden, embeds.new_empty(shape, dtype=torch.float32))
-        )
+        spans.append(slice(len(prompt) - 1, len(prompt) - 1 + len(take.frames)))
+        frames[row, spans[-1]] = torch.arange(len(take.frames))
+        captures.append(_empty_capture(model, take, prompt, len(layers), len(attention_layers)))
     columns = [torch.tensor(p.text_positions, device=model.device, dtype=torch.long) for p in prompts]
+
+    def own(states: Float[Tensor, "item position width"], row: int) -> Float[Tensor, "frame width"]:
+        return states[0, packing.span(row, spans[row])] if packing else states[row, spans[row]]
 
     def keep_hidden(slot: int, hidden: Float[Tensor, "item position width"]) -> None:
         for row, capture in enumerate(captures):
-            capture.hidden[slot] = hidden[row, spans[row]]
+            capture.hidden[slot] = own(hidden, row)
 
     def keep_attention(slot: int, attended: Attended) -> None:
         for row, capture in enumerate(captures):
@@ -100,11 +118,17 @@ def _pass(
         model, edits, {Point(x, OUTPUT): partial(keep_hidden, slot) for slot, x in enumerate(layers)}
     )
     taps = {x: partial(keep_attention, slot) for slot, x in enumerate(attention_layers)}
+    packing = None if hooks.detours else _packing(model, [*takes.values()], prompts, sequences)
+    places = torch.tensor(list(takes))[:, None].expand_as(frames)
+    if packing:
+        inputs, places, frames = packing.inputs, packing.packed(places), packing.packed(frames)
+    else:  # padding on the right is never attended to, so it needs no mask and shifts no position
+        inputs = {"inputs_embeds": pad_sequence(list(sequences), batch_first=True), "use_cache": False}
     stop_after = None if final else max([*layers, *attention_layers])
-    with attention_taps(model, dict(taps)):
-        output = hooks.run({"inputs_embeds": embeds, "use_cache": False}, list(takes), frames, stop_after)
+    with attention_taps(model, dict(taps)), attending_apart(model, packing) if packing else nullcontext():
+        output = hooks.run(inputs, places, frames, stop_after)
     for row, capture in enumerate(captures):
-        capture.final = None if output is None else output[row, spans[row]]
+        capture.final = None if output is None else own(output, row)
     return captures
 
 

@@ -119,12 +119,13 @@ class Bench:
         baseline, *others = conditions
         traced = [c for c in others if any(isinstance(edit, Detour) for edit in c.edits)]
         plain = [c for c in others if c not in traced]
-        # Each batch is a list of engine calls. An nnsight edit takes a whole call to itself.
+        # Each batch is a list of engine calls. An nnsight edit takes a whole call to itself, and its
+        # baseline must take the same plain path, to round in the same way.
         batches = [[[baseline, *plain[at : at + step]]] for at in range(0, len(plain), step)]
         batches += [[[condition] for condition in (baseline, *traced)]] if traced else []
         rows = []
         for number, calls in enumerate(batches):
-            takes = [(item, take) for call in calls for take in self._generate(request, call)]
+            takes = [(item, take) for call in calls for take in self._generate(request, call, len(calls) > 1)]
             batch = [condition for call in calls for condition in call]
             scored = self.scored(takes, [condition.edits for condition in batch]).to_dict("records")
             for row, condition in zip(scored, batch, strict=True):
@@ -133,7 +134,7 @@ class Bench:
                 rows.append(_DEFAULT_COLUMNS | row | about | condition.columns)
         return rows
 
-    def _generate(self, request: Request, conditions: Sequence[Condition]) -> list[Take]:
+    def _generate(self, request: Request, conditions: Sequence[Condition], plain: bool) -> list[Take]:
         edits = [
             replace(edit, take=row) if isinstance(edit, Edit) else edit
             for row, condition in enumerate(conditions)
@@ -141,7 +142,7 @@ class Bench:
         ]
         count, keep_shape = len(conditions), self.model.dtype != torch.float32
         made = generate_batches(
-            self.model, [request] * count, self._sampling, edits, count, keep_shape=keep_shape
+            self.model, [request] * count, self._sampling, edits, count, keep_shape=keep_shape, plain=plain
         )
         takes = {row: take for batch in made for row, take in batch.items()}
         return [takes[row] for row in range(count)]

@@ -1,0 +1,179 @@
+"""Llama-style blocks in a third of the calls. A decode step is so small that calls are half of its time.
+
+A fused block takes the same arguments as transformers' own, and uses its caches and attention
+functions. It still calls its `mlp` and its attention's `o_proj`, where edits attach.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from mechinterp.compute.device import free_bytes
+from mechinterp.compute.linear import fast_linear, joined_linear
+
+_KINDS = ("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer", "CsmDecoderLayer")
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.05}
+# Joined weights are copies, made only if this many would fit. A GPU's memory is better spent on rows.
+_ROOM_FOR_COPIES = {"cpu": 2, "cuda": 6}
+_verdicts: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+
+
+def is_altered(modules: Iterable[nn.Module]) -> bool:
+    """Whether someone has hooked any of these. transformers' own hooks lie idle while decoding."""
+    everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return bool(everywhere) or any(
+        not getattr(hook, "__module__", "").startswith("transformers.")
+        for module in modules
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    )
+
+
+def rms_norm(norm: Any) -> Callable[[Tensor], Tensor]:
+    return partial(
+        torch.rms_norm, normalized_shape=norm.weight.shape, weight=norm.weight, eps=norm.variance_epsilon
+    )
+
+
+def _joined_layers(block: Any) -> tuple[list[nn.Linear], list[nn.Linear]]:
+    attention = block.self_attn
+    return [attention.q_proj, attention.k_proj, attention.v_proj], [block.mlp.gate_proj, block.mlp.up_proj]
+
+
+class _Fused:
+    def __init__(self, block: Any, copy: bool) -> None:
+        attention, config = block.self_attn, block.self_attn.config
+        self._attention, self._mlp, self._config = attention, block.mlp, config
+        self._output, self._down = attention.o_proj, block.mlp.down_proj
+        self._query_key_value, self._gate_up = (joined_linear(x, copy) for x in _joined_layers(block))
+        self._first_norm, self._second_norm = map(
+            rms_norm, (block.input_layernorm, block.post_attention_layernorm)
+        )
+        self._heads, self._width = (
+            [config.num_attention_heads, config.num_key_value_heads],
+            attention.head_dim,
+        )
+        self._turned = sum(self._heads)
+        self._signs = self._output.weight.new_ones(self._width)
+        self._signs[: self._width // 2] = -1
+        self._head_gains = None
+        if hasattr(attention, "q_norm"):
+            norms = zip((attention.q_norm, attention.k_norm), self._heads, strict=True)
+            self._head_gains = torch.cat([norm.weight.expand(heads, 1, -1) for norm, heads in norms])
+
+    def mlp(self, x: Float[Tensor, "item position width"]) -> Float[Tensor, "item position width"]:
+        gate, up = self._gate_up(x).chunk(2, -1)
+        return self._down(functional.silu(gate).mul_(up))
+
+    def block(
+        self,
+        hidden_states: Float[Tensor, "item position width"],
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor | None = None,
+        past_key_values: Any = None,
+        **_: Any,
+    ) -> Float[Tensor, "item position width"]:
+        attention, (items, positions), (cosines, sines) = (
+            self._attention,
+            hidden_states.shape[:2],
+            position_embeddings,
+        )
+        projected = self._query_key_value(self._first_norm(hidden_states)).view(
+            items, positions, -1, self._width
+        )
+        pair, value = projected.transpose(1, 2).tensor_split([self._turned], 1)
+        if self._head_gains is not None:
+            pair = (
+                torch.rms_norm(pair, (self._width,), eps=attention.q_norm.variance_epsilon) * self._head_gains
+            )
+        pair = (pair * cosines[:, None]).addcmul_(
+            pair.roll(self._width // 2, -1), (sines * self._signs)[:, None]
+        )
+        query, key = pair.split_with_sizes(self._heads, 1)
+        if past_key_values is not None:
+            key, value = past_key_values.update(key, value, attention.layer_idx)
+        attend = ALL_ATTENTION_FUNCTIONS[self._config._attn_implementation]
+        mixed = attend(attention, query, key, value, attention_mask, scaling=attention.scaling)[0]
+        hidden_states = hidden_states + self._output(mixed.reshape(items, positions, -1))
+        return hidden_states + self._mlp(self._second_norm(hidden_states))
+
+
+def _can_fuse(block: Any) -> bool:
+    if type(block).__name__ not in _KINDS or not type(block).__module__.startswith("transformers."):
+        return False
+    attention, mlp = block.self_attn, block.mlp
+    passed_by = set(block.modules()) - {block, mlp, mlp.down_proj, attention.o_proj}
+    return (
+        (attention.config._attn_implementation, attention.config.hidden_act) == ("sdpa", "silu")
+        and block.input_layernorm.weight.dtype in _TOLERANCE
+        and all(type(layer) is nn.Linear for layers in _joined_layers(block) for layer in layers)
+        and not any(module.training or "forward" in vars(module) for module in block.modules())
+        and not is_altered(passed_by)
+    )
+
+
+def _agrees(block: Any) -> bool:
+    """On noise, at random rotary angles. It goes round the hooks that a fused block would call."""
+    if block not in _verdicts:
+        weight, noise = (
+            block.input_layernorm.weight,
+            partial(torch.randn, generator=torch.Generator().manual_seed(0)),
+        )
+        x, angles = (
+            noise(2, 3, len(weight)).to(weight),
+            noise(2, 3, block.self_attn.head_dim // 2).tile(2).to(weight),
+        )
+        rotary = angles.cos(), angles.sin()
+        plain = block.forward(x, position_embeddings=rotary) - x
+        fused = _Fused(block, copy=False)
+        fused._mlp = fused.mlp
+        difference = (fused.block(x, rotary) - x - plain).float().norm()
+        _verdicts[block] = not difference > _TOLERANCE[weight.dtype] * (
+            plain.float().norm() + x.float().norm() / 10
+        )
+        if not _verdicts[block]:
+            warnings.warn(
+                f"A fused {type(block).__name__} differs from the plain one, so it is not used.", stacklevel=2
+            )
+    return _verdicts[block]
+
+
+class FastSteps:
+    """Runs `modules` for many small steps. Its joined weights stay at one address, as graphs need."""
+
+    @torch.no_grad()
+    def __init__(self, modules: Iterable[nn.Module], pack: bool, fuse: bool = True) -> None:
+        self._modules, self._pack, self._joined = list(modules), pack, list[nn.Module]()
+        self._forwards: dict[nn.Module, Callable] = {}
+        for module in self._modules if fuse else ():
+            blocks = [block for block in module.modules() if _can_fuse(block)]
+            # One block stands for the rest. A check must not fire anyone's hook.
+            sample = next((block for block in blocks if not is_altered(block.modules())), None)
+            if sample is None or not _agrees(sample):
+                continue
+            layers = [layer for block in blocks for group in _joined_layers(block) for layer in group]
+            device, size = layers[0].weight.device, sum(layer.weight.nbytes for layer in layers)
+            copy = pack and _ROOM_FOR_COPIES[device.type] * size < free_bytes(device)
+            self._joined += layers if copy else ()
+            for block in blocks:
+                fused = _Fused(block, copy)
+                self._forwards |= {block: fused.block, block.get_submodule("mlp"): fused.mlp}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            for module, forward in self._forwards.items():
+                vars(module)["forward"] = forward
+            with fast_linear(*self._modules, pack=self._pack, without=set(self._joined)):
+                yield
+        finally:
+            for module in self._forwards:
+                vars(module).pop("forward", None)
