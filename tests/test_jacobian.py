@@ -8,7 +8,8 @@ import mechinterp as mi
 from mechinterp.analysis.contraction import contraction, period_of, plan_windows
 from mechinterp.compute import linear
 from mechinterp.engine.jacobian import RepetitionMap, differentiable
-from mechinterp.engine.spectrum import lanczos, power_iteration
+from mechinterp.engine.spectrum import lanczos, power_iteration, solve
+from tests import tiny
 from tests.conftest import DEVICES
 from tests.synthetic import WORD_ITEMS, table, take, unequal_lengths, within_nominal
 
@@ -72,7 +73,7 @@ def test_finite_differences_match_the_products(llama):
         torch.randn(zero[:-1].numel(), generator=torch.Generator().manual_seed(0)), dim=0
     )
     with differentiable(llama):
-        ours = RepetitionMap(llama, TAKE).linearise(0, 12).forward(0, v).double()
+        ours = RepetitionMap(llama, TAKE).linearise([0], 12).forward(0, v[None])[0].double()
     direction = torch.cat([v.view_as(zero[:-1]), zero[:1]])
     for step in (0.3, 1):
         theirs = ((function(step * direction) - function(-step * direction)) / (2 * step))[1:].ravel()
@@ -83,13 +84,27 @@ def test_finite_differences_match_the_products(llama):
 def test_both_solvers_recover_a_known_matrix():
     torch.manual_seed(0)
     matrix, start = torch.randn(60, 60) * torch.logspace(0, -2, 60), torch.randn(60)
-    products, expected = (lambda v: matrix @ v, lambda u: u @ matrix), torch.linalg.svdvals(matrix)
-    spectrum = lanczos(*products, start, 5, 1e-3)
+    expected = torch.linalg.svdvals(matrix)
+    spectrum, power = solve(
+        [lanczos(start, 5, 1e-3), power_iteration(start)], lambda v: v @ matrix.T, lambda u: u @ matrix
+    )
     assert spectrum.converged
     np.testing.assert_allclose(spectrum.values, expected[:5], rtol=1e-4)
-    assert power_iteration(*products, start).values[0] == pytest.approx(float(expected[0]), rel=0.05)
+    assert power.values[0] == pytest.approx(float(expected[0]), rel=0.05)
     flat = torch.linspace(0.5, 1, 20_000)
-    assert not lanczos(lambda v: flat * v, lambda u: flat * u, torch.randn(20_000), 3, 1e-7).converged
+    assert not solve([lanczos(torch.randn(20_000), 3, 1e-7)], flat.mul, flat.mul)[0].converged
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+def test_anchors_measured_together_give_what_each_gives_alone(checkpoints, family, device):
+    model, anchors, tops = mi.load(checkpoints[family], device, "float32"), [0, 7, 18], [1, 3, 2]
+    with differentiable(model):
+        together = RepetitionMap(model, TAKE).linearise(anchors, 3).spectra(0, tops, tolerance=3e-3)
+    for anchor, top, spectrum in zip(anchors, tops, together, strict=True):
+        np.testing.assert_allclose(
+            spectrum.values, mi.map_singular_values(model, TAKE, anchor, 3, top), rtol=1e-3
+        )
 
 
 def test_a_bfloat16_model_is_measured_in_float32_and_left_as_it_was(checkpoints):

@@ -38,7 +38,8 @@ def onednn_linear(
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
-def _packed(weight: Float[Tensor, "outputs inputs"]) -> Tensor:
+def packed(weight: Float[Tensor, "outputs inputs"]) -> Tensor:
+    """A copy in oneDNN's own layout, which only `onednn_linear` can read."""
     return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
 
 
@@ -49,7 +50,7 @@ def joined_linear(layers: Sequence[nn.Linear], copy: bool) -> Callable[[Tensor],
     weight = torch.cat([layer.weight for layer in layers])
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
     if weight.numel() >= MIN_WEIGHTS and onednn_applies(weight):
-        return partial(onednn_linear, _packed(weight), bias)
+        return partial(onednn_linear, packed(weight), bias)
     return partial(nn.functional.linear, weight=weight, bias=bias)
 
 
@@ -93,7 +94,7 @@ def fast_linear(
     pack = pack and 2 * copies < free_bytes(torch.device("cpu"))
 
     def prepared(weight: Tensor) -> Tensor:
-        return _packed(weight.detach()) if pack else weight.detach()
+        return packed(weight.detach()) if pack else weight.detach()
 
     try:
         for layer, weight in layers.items():

@@ -6,7 +6,7 @@ computed once, and only the two windows are differentiated, wherever in the take
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -21,12 +21,14 @@ from transformers import DynamicCache
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.compute.linear import fast_linear
 from mechinterp.engine.hooks import SilentHookError, StopPassError
-from mechinterp.engine.spectrum import Spectrum, lanczos, power_iteration
+from mechinterp.engine.spectrum import Spectrum, lanczos, power_iteration, solve
 from mechinterp.engine.teacher import checked_length, sequence_of
 from mechinterp.errors import UserError, require_method
 from mechinterp.take import Take
 
 MAX_TOP = 32
+# Positions in one pass. Up to here, more windows cost little more than one: the weights are read once.
+_POSITIONS_AT_ONCE = {"cpu": 192, "cuda": 512}
 
 
 @contextmanager
@@ -44,7 +46,11 @@ def differentiable(model: Backbone) -> Iterator[None]:
 
 
 def _run_to_last_block(
-    model: Backbone, at_input: Callable[[int, Tensor], Tensor], embeds: Tensor, cache: DynamicCache
+    model: Backbone,
+    at_input: Callable[[int, Tensor], Tensor],
+    embeds: Tensor,
+    cache: DynamicCache,
+    **inputs: Tensor,
 ) -> None:
     """Pass each block's input through `at_input`. The last block itself affects nothing here."""
     fired = []
@@ -59,13 +65,13 @@ def _run_to_last_block(
     with ExitStack() as handles, suppress(StopPassError):
         for layer, block in enumerate(model.blocks):
             handles.enter_context(block.register_forward_pre_hook(partial(hook, layer)))
-        model.stack(inputs_embeds=embeds[None], past_key_values=cache, use_cache=True)
+        model.stack(inputs_embeds=embeds, past_key_values=cache, use_cache=True, **inputs)
     if fired != list(range(len(model.blocks))):
         raise SilentHookError(f"{model.name} ran the hooks on blocks {fired}, not each in turn.")
 
 
 class Linearisation:
-    """Products with the Jacobian of one pair of windows, from a graph that is built once.
+    """Products with the Jacobians of some pairs of windows, from a graph that is built once.
 
     Block 0's input on B ignores x, and the last block's x reaches no y, so both are left out.
     """
@@ -76,27 +82,28 @@ class Linearisation:
         self._u = [torch.zeros_like(y, requires_grad=True) for y in self._y]
         self._pulled_back = torch.autograd.grad(self._y, self._x, self._u, create_graph=True)
 
-    def _product(self, outputs: Any, inputs: Any, cut: int, vector: Tensor) -> Tensor:
-        parts = vector.view(-1, *self._x[0].shape).unbind()
-        return torch.stack(torch.autograd.grad(outputs[cut:], inputs[cut:], parts, True)).ravel()
+    def _product(self, outputs: Any, inputs: Any, cut: int, vectors: Tensor) -> Tensor:
+        parts = vectors.view(len(vectors), -1, *self._x[0].shape[1:]).unbind(1)
+        return torch.stack(torch.autograd.grad(outputs[cut:], inputs[cut:], parts, True), 1).flatten(1)
 
-    def forward(self, cut: int, v: Float[Tensor, " size"]) -> Float[Tensor, " size"]:
+    def forward(self, cut: int, v: Float[Tensor, "anchor size"]) -> Float[Tensor, "anchor size"]:
         """Jv, for x from block `cut` up and y from block `cut` + 1 up, both flattened."""
         return self._product(self._pulled_back, self._u, cut, v)
 
-    def backward(self, cut: int, u: Float[Tensor, " size"]) -> Float[Tensor, " size"]:
+    def backward(self, cut: int, u: Float[Tensor, "anchor size"]) -> Float[Tensor, "anchor size"]:
         return self._product(self._y, self._x, cut, u)
 
-    def spectrum(
-        self, cut: int = 0, top: int = 1, method: str = "default", tolerance: float = 1e-2
-    ) -> Spectrum:
-        if not (size := sum(x.numel() for x in self._x[cut:])):
-            return Spectrum(np.zeros(top), True, 0)
+    def spectra(
+        self, cut: int, tops: Sequence[int], method: str = "default", tolerance: float = 1e-2
+    ) -> list[Spectrum]:
+        """For each anchor, its `tops` largest singular values."""
+        if not (size := sum(x[0].numel() for x in self._x[cut:])):
+            return [Spectrum(np.zeros(top), True, 0) for top in tops]
         start = torch.randn(size, generator=torch.Generator().manual_seed(0)).to(self._x[0])
-        products = partial(self.forward, cut), partial(self.backward, cut)
-        if method == "paper":
-            return power_iteration(*products, start)
-        return lanczos(*products, start, top, tolerance)
+        solvers = [
+            power_iteration(start) if method == "paper" else lanczos(start, top, tolerance) for top in tops
+        ]
+        return solve(solvers, partial(self.forward, cut), partial(self.backward, cut))
 
 
 class RepetitionMap:
@@ -116,27 +123,45 @@ class RepetitionMap:
         with torch.no_grad():
             prompt, embeds = sequence_of(model, take)
             self._first, self._embeds = len(prompt) - 1, embeds.to(model.dtype)
-            _run_to_last_block(model, measure, self._embeds, self._cache)
+            _run_to_last_block(model, measure, self._embeds[None], self._cache)
 
-    def linearise(self, anchor: int, lag: int) -> Linearisation:
-        """A is the frames [anchor, anchor + lag), and B the `lag` frames after it."""
-        if anchor < 0 or lag < 1 or anchor + 2 * lag > len(self._take.frames):
-            raise UserError(
-                f"Two windows of {lag} frames from frame {anchor} do not fit take "
-                f"{self._take.id!r}, which has {len(self._take.frames)}."
-            )
-        start, prefix = self._first + anchor, DynamicCache()
-        for layer, stored in enumerate(self._cache.layers if start else ()):
-            prefix.update(stored.keys[:, :, :start], stored.values[:, :, :start], layer)
+    def anchors_at_once(self, lag: int) -> int:
+        return max(1, _POSITIONS_AT_ONCE[self._model.device.type] // (2 * lag))
+
+    def linearise(self, anchors: Sequence[int], lag: int) -> Linearisation:
+        """For each anchor, A is the frames [anchor, anchor + lag), and B the `lag` frames after it."""
+        for anchor in anchors:
+            if anchor < 0 or lag < 1 or anchor + 2 * lag > len(self._take.frames):
+                raise UserError(
+                    f"Two windows of {lag} frames from frame {anchor} do not fit take "
+                    f"{self._take.id!r}, which has {len(self._take.frames)}."
+                )
+        longest, device = self._first + max(anchors), self._embeds.device
+        # Padded on the left, so that the windows line up.
+        positions = (
+            self._first
+            + torch.tensor(anchors, device=device)[:, None]
+            + torch.arange(-longest, 2 * lag, device=device)
+        )
+        earlier, windows, prefix = positions[:, :longest].clamp(min=0), positions[:, longest:], DynamicCache()
+        for layer, stored in enumerate(self._cache.layers if longest else ()):
+            prefix.update(*(x[0][:, earlier].transpose(0, 1) for x in (stored.keys, stored.values)), layer)
         x, y = [], []
 
         def perturb(layer: int, hidden: Tensor) -> Tensor:
-            x.append(torch.zeros_like(hidden[0, :lag], requires_grad=True))
-            y.append(hidden[0, lag:] / self.scales[layer])
+            x.append(torch.zeros_like(hidden[:, :lag], requires_grad=True))
+            y.append(hidden[:, lag:] / self.scales[layer])
             return hidden + torch.nn.functional.pad(self.scales[layer] * x[-1], (0, 0, 0, lag))
 
         with sdpa_kernel(SDPBackend.MATH):
-            _run_to_last_block(self._model, perturb, self._embeds[start : start + 2 * lag], prefix)
+            _run_to_last_block(
+                self._model,
+                perturb,
+                self._embeds[windows],
+                prefix,
+                attention_mask=positions >= 0,
+                position_ids=windows,
+            )
         return Linearisation(x, y)
 
 
@@ -159,7 +184,7 @@ def map_singular_values(
     if not 0 <= cut < len(model.blocks):
         raise UserError(f"cut must be a block from 0 to {len(model.blocks) - 1}, not {cut}.")
     with torch.inference_mode(False), differentiable(model):
-        spectrum = RepetitionMap(model, take).linearise(anchor, lag).spectrum(cut, top, method, 3e-3)
+        (spectrum,) = RepetitionMap(model, take).linearise([anchor], lag).spectra(cut, [top], method, 3e-3)
     if not spectrum.converged:
         warnings.warn(f"Not converged in {spectrum.iterations} steps; these are lower bounds.", stacklevel=2)
     return spectrum.values

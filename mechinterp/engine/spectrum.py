@@ -1,6 +1,11 @@
-"""The top singular values of a linear map that is known only by its products with vectors."""
+"""The top singular values of linear maps that are known only by their products with vectors.
 
-from collections.abc import Callable
+A solver yields a vector and is sent its product: with the map, then with its transpose, in turn. So
+several solvers can share each pass through a model.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-Product = Callable[[Float[Tensor, " size"]], Float[Tensor, " size"]]
+Products = Callable[[Float[Tensor, "map size"]], Float[Tensor, "map size"]]
 _MAX_LANCZOS_STEPS = 100
 _POWER_STEPS, _POWER_TOLERANCE = 20, 0.002
 
@@ -17,6 +22,23 @@ class Spectrum(NamedTuple):
     values: Float[np.ndarray, " top"]
     converged: bool
     iterations: int
+
+
+Solver = Generator[Float[Tensor, " size"], Float[Tensor, " size"], Spectrum]
+
+
+def solve(solvers: Sequence[Solver], forward: Products, backward: Products) -> list[Spectrum]:
+    """Solver i works on map i. Each ends when it would have ended alone."""
+    vectors, spectra = [next(solver) for solver in solvers], dict[int, Spectrum]()
+    products = cycle((forward, backward))
+    while len(spectra) < len(solvers):
+        for i, image in enumerate(next(products)(torch.stack(vectors))):
+            if i not in spectra:
+                try:
+                    vectors[i] = solvers[i].send(image)
+                except StopIteration as end:
+                    spectra[i] = end.value
+    return [spectra[i] for i in range(len(solvers))]
 
 
 def _extend(basis: list[Tensor], vector: Tensor) -> float:
@@ -28,7 +50,7 @@ def _extend(basis: list[Tensor], vector: Tensor) -> float:
     return length
 
 
-def lanczos(forward: Product, backward: Product, start: Tensor, top: int, tolerance: float) -> Spectrum:
+def lanczos(start: Float[Tensor, " size"], top: int, tolerance: float) -> Solver:
     """Golub-Kahan bidiagonalisation, until each value's residual is within `tolerance` of it.
 
     The error of a value is at most its residual, and usually nearer the residual's square.
@@ -38,8 +60,8 @@ def lanczos(forward: Product, backward: Product, start: Tensor, top: int, tolera
     _extend(right, start)
     bidiagonal = np.zeros((_MAX_LANCZOS_STEPS, _MAX_LANCZOS_STEPS + 1))
     for steps in range(1, _MAX_LANCZOS_STEPS + 1):
-        bidiagonal[steps - 1, steps - 1] = _extend(left, forward(right[-1]))
-        bidiagonal[steps - 1, steps] = remainder = _extend(right, backward(left[-1]))
+        bidiagonal[steps - 1, steps - 1] = _extend(left, (yield right[-1]))
+        bidiagonal[steps - 1, steps] = remainder = _extend(right, (yield left[-1]))
         if not np.isfinite(remainder):
             return Spectrum(np.full(top, np.nan), False, steps)
         vectors, ritz, _ = np.linalg.svd(bidiagonal[:steps, :steps])
@@ -51,13 +73,13 @@ def lanczos(forward: Product, backward: Product, start: Tensor, top: int, tolera
     return Spectrum(np.pad(values, (0, top - len(values))), bool(converged), steps)
 
 
-def power_iteration(forward: Product, backward: Product, start: Tensor) -> Spectrum:
+def power_iteration(start: Float[Tensor, " size"]) -> Solver:
     """The paper's estimate of the top value. It stops early, so it reads low."""
     vector, value = start / start.norm(), 0.0
     for steps in range(1, _POWER_STEPS + 1):
-        image = forward(vector)
+        image = yield vector
         previous, value = value, float(image.norm())
         if converged := value == 0 or (steps >= 3 and abs(value - previous) <= _POWER_TOLERANCE * value):
             break
-        vector = torch.nn.functional.normalize(backward(image), dim=0)
+        vector = torch.nn.functional.normalize((yield image), dim=0)
     return Spectrum(np.array([value]), converged, steps)

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from mechinterp.compute.linear import onednn_applies, onednn_linear
+from mechinterp.compute.linear import onednn_applies, onednn_linear, packed
 
 _TILE_FRAMES = 50
 _ATTENTION = "mechinterp_one_clip"
@@ -24,6 +24,7 @@ class _TiledEncoder(nn.Module):
         super().__init__()
         self.layers = layers
         self.weights = [rearrange(x.conv.weight, "out inputs tap -> out (tap inputs)") for x in layers]
+        self.weights[1:] = map(packed, self.weights[1:])
         self.hop, self.reach = 1, 1  # samples between frames, and samples that one frame sees
         for layer in layers:
             self.reach += (layer.conv.kernel_size[0] - 1) * self.hop

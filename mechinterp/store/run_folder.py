@@ -7,6 +7,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from mechinterp.store import atomic, tables
 from mechinterp.store.version import FORMAT_VERSION, require_readable
 
 _LOCK = ".lock"
+_RECORDS_A_FILE = 16
 Records = dict[str, dict[str, Any]]  # by take id
 
 
@@ -119,6 +121,12 @@ class RunFolder:
     def add_records(self, kind: str, records: Records) -> None:
         path = self.file(kind, f"{digest(sorted(records))}.json")
         atomic.write_text(path, json.dumps(records, separators=(",", ":"), ensure_ascii=False))
+
+    def add_as_they_come(self, kind: str, records: Iterable[tuple[str, dict[str, Any]]]) -> None:
+        """A few to a file, so that a kill costs little."""
+        waiting = iter(records)
+        while group := dict(islice(waiting, _RECORDS_A_FILE)):
+            self.add_records(kind, group)
 
     def has_records(self, kind: str) -> bool:
         return any((self.path / kind).glob("*.json"))

@@ -9,25 +9,21 @@ from mechinterp.store.audio import read_clip
 from mechinterp.study.progress import progress
 from mechinterp.study.run import Run, length_of, stage
 
-_CLIPS_A_FILE = 16
-
 
 def _hear_all(run: Run, name: str, frames: dict[str, int]) -> None:
-    recogniser, wanted, method, records = run.judge(name), run.wanted, run.study.method, {}
+    recogniser, wanted, method = run.judge(name), run.wanted, run.study.method
 
-    def heard(take_id: str) -> dict[str, Any]:
+    def heard(take_id: str) -> tuple[str, dict[str, Any]]:
         if not (path := run.folder.clip(take_id)).exists():
             raise UserError(f"{path} is missing. Run: mechinterp synthesize {run.path}")
-        return hear(recogniser, *read_clip(path), wanted[take_id].item, method)
+        hearing = hear(recogniser, *read_clip(path), wanted[take_id].item, method)
+        advance(frames[take_id])
+        return take_id, hearing
 
-    # The work goes by seconds of audio, so counting frames makes the time left honest.
+    # Longest first, so that the cores finish together. Counting frames makes the time left honest.
+    order = sorted(frames, key=lambda take_id: -frames[take_id])
     with progress("Judging (frames)", sum(frames.values())) as advance, clip_mapper(recogniser) as each:
-        for done, (take_id, hearing) in enumerate(zip(frames, each(heard, frames), strict=True), 1):
-            records[take_id] = hearing
-            advance(frames[take_id])
-            if len(records) == _CLIPS_A_FILE or done == len(frames):
-                run.folder.add_records(run.plan["judges"][name]["records"], records)
-                records = {}
+        run.folder.add_as_they_come(run.plan["judges"][name]["records"], each(heard, order))
 
 
 @stage

@@ -1,5 +1,7 @@
 """Measuring q on a run's planned windows. Each take's values are kept, so this resumes."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 
@@ -12,6 +14,15 @@ _RECORDS = "maps"
 _TOP = 3  # singular values in the headline cell; the others get q alone
 
 
+def _same_cells(windows: pd.DataFrame, at_once: int) -> Iterator[pd.DataFrame]:
+    """One lag's windows, in groups of anchors that need the same cuts."""
+    cuts = windows.groupby("anchor").cut_block.agg(frozenset)
+    for alike in dict.fromkeys(cuts):
+        anchors = cuts.index[cuts == alike]
+        for start in range(0, len(anchors), at_once):
+            yield windows[windows.anchor.isin(anchors[start : start + at_once])].sort_values("anchor")
+
+
 def _measure(run: Run, pending: pd.DataFrame) -> None:
     from mechinterp.engine.jacobian import RepetitionMap, differentiable
 
@@ -19,12 +30,16 @@ def _measure(run: Run, pending: pd.DataFrame) -> None:
     with differentiable(model), progress("Measuring q", len(pending)) as advance:
         for take_id, rows in pending.groupby("take_id"):
             maps, records = RepetitionMap(model, takes[take_id]), {}
-            for (anchor, lag), cuts in rows.groupby(["anchor", "lag_frames"]):
-                linear = maps.linearise(anchor, lag)
-                for row in cuts.itertuples():
-                    spectrum = linear.spectrum(row.cut_block, row.top, method)
-                    records[row.key] = spectrum._asdict() | {"values": spectrum.values.tolist()}
-                advance(len(cuts))
+            for lag, windows in rows.groupby("lag_frames"):
+                for group in _same_cells(windows, maps.anchors_at_once(lag)):
+                    linear = maps.linearise(group.anchor.unique().tolist(), lag)
+                    for cut, cell in group.groupby("cut_block"):
+                        for key, spectrum in zip(
+                            cell.key, linear.spectra(cut, cell.top.tolist(), method), strict=True
+                        ):
+                            records[key] = spectrum._asdict() | {"values": spectrum.values.tolist()}
+                    advance(len(group))
+                    del linear  # or two graphs would be in memory
             run.folder.add_records(_RECORDS, records)
 
 

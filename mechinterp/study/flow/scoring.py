@@ -23,7 +23,7 @@ from mechinterp.study.flow.trials import Clip
 from mechinterp.study.progress import progress
 
 PAPER_JUDGE = "openai/whisper-large-v3"
-_CLIPS_A_FILE, _SHORTEST_S = 32, 1.0
+_SHORTEST_S = 1.0
 
 
 def _padded(path: Path) -> torch.Tensor:
@@ -70,15 +70,16 @@ class Scorer:
         mapper: AbstractContextManager | None = None,
     ) -> list[Any]:
         kind = f"scores/{what}-{digest([revision])}"
-        known, records = self._folder.records(kind), {}
+        known = self._folder.records(kind)
+
+        def measured(clip: Clip) -> tuple[str, dict[str, Any]]:
+            known[clip.key] = {"value": measure(clip)}
+            advance(1)
+            return clip.key, known[clip.key]
+
         if pending := list({clip.key: clip for clip in clips if clip.key not in known}.values()):
             with progress(f"Scoring: {what}", len(pending)) as advance, mapper or nullcontext(map) as each:
-                for done, (clip, value) in enumerate(zip(pending, each(measure, pending), strict=True), 1):
-                    records[clip.key] = known[clip.key] = {"value": value}
-                    advance(1)
-                    if len(records) == _CLIPS_A_FILE or done == len(pending):
-                        self._folder.add_records(kind, records)
-                        records = {}
+                self._folder.add_as_they_come(kind, each(measured, pending))
         return [known[clip.key]["value"] for clip in clips]
 
     def table(self, clips: Sequence[Clip]) -> pd.DataFrame:
