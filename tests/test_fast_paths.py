@@ -140,6 +140,29 @@ def test_a_self_patch_under_replay_is_exact_in_bfloat16(families, family, device
     assert frames_of(takes.values()) == [takes[0].frames.tolist()] * 3
 
 
+@pytest.mark.filterwarnings("error:.*will run slower")
+@pytest.mark.parametrize("family", ["qwen3-tts", "csm"])
+def test_replayed_codebooks_equal_plain_ones(families, family, device, graphed, monkeypatch):
+    model, sizes, run = mi.load(families[family], device, "float32"), [], graphs.RowGraphs.run
+    monkeypatch.setattr(graphs.RowGraphs, "run", lambda *given: sizes.append(len(given[-1])) or run(*given))
+    requests = [decode.Request("t", "abc", seed, budget) for seed, budget in enumerate((2, 6, 6, 6, 6, 6, 4))]
+    replayed, plain = (
+        next(decode.generate_batches(model, requests, model.sampling, plain=x)) for x in (False, True)
+    )
+    assert frames_of(replayed[i] for i in range(7)) == frames_of(plain[i] for i in range(7))
+    assert len(sizes) == 6 and len(set(sizes)) > 1
+
+
+def test_a_replay_that_differs_is_not_used():
+    class Stale:
+        def record(self, step):
+            return lambda: torch.zeros(1)
+
+    rows = graphs.RowGraphs(Stale())
+    with pytest.warns(UserWarning, match="a replay differs"):
+        assert [rows.run(0, torch.neg, torch.tensor([x])).item() for x in (1.0, 2.0)] == [-1, -2]
+
+
 def test_a_row_of_nan_ends_alone_and_spoils_no_later_row(llama, monkeypatch):
     expected, spoil = (
         plainly(llama, monkeypatch),

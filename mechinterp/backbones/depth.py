@@ -42,11 +42,14 @@ def whole_frame(
         cache, codes = _FrameCache(), [first]
         for codebook in range(1, codebooks):
             x, span = embed(codebook - 1, codes[-1])[:, None], slice(codebook, codebook + 1)
+            mask = None
             if codebook == 1:
                 x, span = torch.cat([hidden[:, None], x], 1), slice(2)
+                if decoder.config._attn_implementation == "eager":  # the others are causal without a mask
+                    mask = x.new_full((1, 1, 2, 2), -torch.inf).triu(1)
             x, rotary = project(x), (cosines[:, span], sines[:, span])
             for block in decoder.layers:
-                x = block(x, position_embeddings=rotary, past_key_values=cache)
+                x = block(x, attention_mask=mask, position_embeddings=rotary, past_key_values=cache)
             codes.append(draw.further(head(codebook, decoder.norm(x[:, -1])), codebook, sampling))
         return torch.stack(codes, 1)
 

@@ -1,4 +1,4 @@
-"""Llama-style blocks in a third of the calls. A decode step is so small that calls are half of its time.
+"""Llama-style blocks in fewer, larger calls. A decode step is so small that each call's overhead counts.
 
 A fused block takes the same arguments as transformers' own, and uses its caches and attention
 functions. It still calls its `mlp` and its attention's `o_proj`, where edits attach.
@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float
@@ -18,26 +17,42 @@ from torch.nn import functional
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from mechinterp.compute.device import free_bytes
-from mechinterp.compute.linear import fast_linear, joined_linear
+from mechinterp.compute.linear import fast_linear, joined_linear, replacing_forwards
 
-_KINDS = ("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer", "CsmDecoderLayer")
+_FAMILIES = ("Llama", "Qwen2", "Qwen3", "Csm")
+_PARTS = {
+    "self_attn": "{}Attention",
+    "mlp": "{}MLP",
+    "mlp.act_fn": "SiLUActivation",
+    **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), "{}RMSNorm"),
+    **dict.fromkeys((f"self_attn.{x}_proj" for x in "qkvo"), "Linear"),
+    **dict.fromkeys((f"mlp.{x}_proj" for x in ("gate", "up", "down")), "Linear"),
+}
+_QWEN3_PARTS = dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), "{}RMSNorm")
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 # Joined weights are copies, made only if this many would fit. A GPU's memory is better spent on rows.
 _ROOM_FOR_COPIES = {"cpu": 2, "cuda": 6}
-_verdicts: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 def is_altered(modules: Iterable[nn.Module]) -> bool:
-    """Whether someone has hooked any of these. transformers' own hooks lie idle while decoding."""
+    """Whether a user has hooked any of these, or given one a `forward` of its own."""
     everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
     return bool(everywhere) or any(
-        not getattr(hook, "__module__", "").startswith("transformers.")
+        # transformers' own hooks lie idle while decoding.
+        not str(getattr(getattr(change, "func", change), "__module__", "")).startswith(
+            ("transformers.", "mechinterp.compute.")
+        )
         for module in modules
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        for change in (
+            *module._forward_hooks.values(),
+            *module._forward_pre_hooks.values(),
+            vars(module).get("forward"),
+        )
+        if change is not None
     )
 
 
-def rms_norm(norm: Any) -> Callable[[Tensor], Tensor]:
+def _rms_norm(norm: Any) -> Callable[[Tensor], Tensor]:
     return partial(
         torch.rms_norm, normalized_shape=norm.weight.shape, weight=norm.weight, eps=norm.variance_epsilon
     )
@@ -55,7 +70,7 @@ class _Fused:
         self._output, self._down = attention.o_proj, block.mlp.down_proj
         self._query_key_value, self._gate_up = (joined_linear(x, copy) for x in _joined_layers(block))
         self._first_norm, self._second_norm = map(
-            rms_norm, (block.input_layernorm, block.post_attention_layernorm)
+            _rms_norm, (block.input_layernorm, block.post_attention_layernorm)
         )
         self._heads, self._width = (
             [config.num_attention_heads, config.num_key_value_heads],
@@ -79,6 +94,7 @@ class _Fused:
         position_embeddings: tuple[Tensor, Tensor],
         attention_mask: Tensor | None = None,
         past_key_values: Any = None,
+        mlp: Callable[[Tensor], Tensor] | None = None,
         **_: Any,
     ) -> Float[Tensor, "item position width"]:
         attention, (items, positions), (cosines, sines) = (
@@ -103,47 +119,46 @@ class _Fused:
         attend = ALL_ATTENTION_FUNCTIONS[self._config._attn_implementation]
         mixed = attend(attention, query, key, value, attention_mask, scaling=attention.scaling)[0]
         hidden_states = hidden_states + self._output(mixed.reshape(items, positions, -1))
-        return hidden_states + self._mlp(self._second_norm(hidden_states))
+        return hidden_states + (mlp or self._mlp)(self._second_norm(hidden_states))
 
 
 def _can_fuse(block: Any) -> bool:
-    if type(block).__name__ not in _KINDS or not type(block).__module__.startswith("transformers."):
+    """True for a block with exactly transformers' parts, none of which a fused one would wrongly pass by."""
+    if (family := type(block).__name__.removesuffix("DecoderLayer")) not in _FAMILIES:
         return False
-    attention, mlp = block.self_attn, block.mlp
-    passed_by = set(block.modules()) - {block, mlp, mlp.down_proj, attention.o_proj}
+    parts = dict(block.named_modules())
+    expected = {"": "{}DecoderLayer"} | _PARTS | (_QWEN3_PARTS if family == "Qwen3" else {})
+    if {name: type(part).__name__ for name, part in parts.items()} != {
+        name: x.format(family) for name, x in expected.items()
+    }:
+        return False
+    called = ("", "mlp", "mlp.down_proj", "self_attn.o_proj")
     return (
-        (attention.config._attn_implementation, attention.config.hidden_act) == ("sdpa", "silu")
+        block.self_attn.config._attn_implementation == "sdpa"
         and block.input_layernorm.weight.dtype in _TOLERANCE
-        and all(type(layer) is nn.Linear for layers in _joined_layers(block) for layer in layers)
-        and not any(module.training or "forward" in vars(module) for module in block.modules())
-        and not is_altered(passed_by)
+        and all(type(part).__module__.startswith(("transformers.", "torch.nn.")) for part in parts.values())
+        and not any(part.training or "forward" in vars(part) for part in parts.values())
+        and not is_altered(part for name, part in parts.items() if name not in called)
     )
 
 
 def _agrees(block: Any) -> bool:
-    """On noise, at random rotary angles. It goes round the hooks that a fused block would call."""
-    if block not in _verdicts:
-        weight, noise = (
-            block.input_layernorm.weight,
-            partial(torch.randn, generator=torch.Generator().manual_seed(0)),
+    """On noise, at random rotary angles."""
+    weight = block.input_layernorm.weight
+    noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    # A small input, since the norms undo that and it would otherwise drown what the block adds.
+    x, angles = (
+        noise(2, 3, len(weight)).to(weight) / 100,
+        noise(2, 3, block.self_attn.head_dim // 2).tile(2).to(weight),
+    )
+    rotary, fused = (angles.cos(), angles.sin()), _Fused(block, copy=False)
+    plain = block(x, position_embeddings=rotary).float()
+    if (fused.block(x, rotary, mlp=fused.mlp) - plain).norm() > _TOLERANCE[weight.dtype] * plain.norm():
+        warnings.warn(
+            f"A fused {type(block).__name__} differs from the plain one, so it is not used.", stacklevel=2
         )
-        x, angles = (
-            noise(2, 3, len(weight)).to(weight),
-            noise(2, 3, block.self_attn.head_dim // 2).tile(2).to(weight),
-        )
-        rotary = angles.cos(), angles.sin()
-        plain = block.forward(x, position_embeddings=rotary) - x
-        fused = _Fused(block, copy=False)
-        fused._mlp = fused.mlp
-        difference = (fused.block(x, rotary) - x - plain).float().norm()
-        _verdicts[block] = not difference > _TOLERANCE[weight.dtype] * (
-            plain.float().norm() + x.float().norm() / 10
-        )
-        if not _verdicts[block]:
-            warnings.warn(
-                f"A fused {type(block).__name__} differs from the plain one, so it is not used.", stacklevel=2
-            )
-    return _verdicts[block]
+        return False
+    return True
 
 
 class FastSteps:
@@ -169,11 +184,8 @@ class FastSteps:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        try:
-            for module, forward in self._forwards.items():
-                vars(module)["forward"] = forward
-            with fast_linear(*self._modules, pack=self._pack, without=set(self._joined)):
-                yield
-        finally:
-            for module in self._forwards:
-                vars(module).pop("forward", None)
+        with (
+            replacing_forwards(self._forwards),
+            fast_linear(*self._modules, pack=self._pack, without=set(self._joined)),
+        ):
+            yield

@@ -4,14 +4,15 @@ PyTorch sends float32 matrix products to MKL, which leaves half of an AMD core i
 weights on every decode step. oneDNN ships in the same wheel and does the same arithmetic.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from transformers.pytorch_utils import Conv1D
 
 from mechinterp.compute.device import free_bytes
@@ -67,6 +68,49 @@ class _FixedLinear(torch.autograd.Function):
         return None, None, _FixedLinear.apply(ctx.weights[::-1], None, gradient)
 
 
+class _TrainedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, x)
+        return onednn_linear(weight, bias, x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+        (weight, x), rows = ctx.saved_tensors, gradient.flatten(0, -2)
+        of_weight = onednn_linear(x.flatten(0, -2).contiguous().T, None, rows.T.contiguous())
+        return (
+            of_weight,
+            rows.sum(0) if ctx.needs_input_grad[1] else None,
+            onednn_linear(weight.T, None, gradient),
+        )
+
+
+def _large_layers(modules: Iterable[nn.Module]) -> dict[Any, Float[Tensor, "outputs inputs"]]:
+    return {
+        layer: layer.weight.t() if isinstance(layer, Conv1D) else layer.weight
+        for module in modules
+        for layer in module.modules()
+        if isinstance(layer, nn.Linear | Conv1D)
+        # Subclasses and instances with their own forward (quantised, offloaded) keep it.
+        and type(layer) in (nn.Linear, Conv1D)
+        and "forward" not in vars(layer)
+        and layer.weight.numel() >= MIN_WEIGHTS
+        and onednn_applies(layer.weight)
+    }
+
+
+@contextmanager
+def replacing_forwards(forwards: Mapping[nn.Module, Callable]) -> Iterator[None]:
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module in forwards:
+            vars(module).pop("forward", None)
+
+
 @contextmanager
 def fast_linear(
     *modules: nn.Module, pack: bool = False, grad: bool = False, without: Collection[nn.Module] = ()
@@ -78,33 +122,26 @@ def fast_linear(
     `pack` copies the weights into the kernel's own layout, memory allowing, which pays off over
     many small steps. The copies end with the context, so they cannot go stale.
     """
-    layers = {
-        layer: layer.weight.t() if isinstance(layer, Conv1D) else layer.weight
-        for module in modules
-        for layer in module.modules()
-        if isinstance(layer, nn.Linear | Conv1D)
-        # Subclasses and instances with their own forward (quantised, offloaded) keep it.
-        and type(layer) in (nn.Linear, Conv1D)
-        and "forward" not in vars(layer)
-        and layer not in without
-        and layer.weight.numel() >= MIN_WEIGHTS
-        and onednn_applies(layer.weight)
-    }
+    layers = {layer: weight for layer, weight in _large_layers(modules).items() if layer not in without}
     copies = (1 + grad) * sum(weight.nbytes for weight in layers.values())
     pack = pack and 2 * copies < free_bytes(torch.device("cpu"))
 
     def prepared(weight: Tensor) -> Tensor:
         return packed(weight.detach()) if pack else weight.detach()
 
-    try:
-        for layer, weight in layers.items():
-            if grad:
-                forward = partial(_FixedLinear.apply, (prepared(weight), prepared(weight.t())))
-            else:
-                forward = partial(onednn_linear, prepared(weight))
-            vars(layer)["forward"] = partial(forward, layer.bias)
-        with torch.set_grad_enabled(grad):
-            yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
+    def forward_of(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        if grad:
+            return partial(_FixedLinear.apply, (prepared(weight), prepared(weight.t())), bias)
+        return partial(onednn_linear, prepared(weight), bias)
+
+    forwards = {layer: forward_of(weight, layer.bias) for layer, weight in layers.items()}
+    with replacing_forwards(forwards), torch.set_grad_enabled(grad):
+        yield
+
+
+def trained_linear(module: nn.Module) -> AbstractContextManager[None]:
+    """The same with gradients for the weights too. Not for use under autocast."""
+    layers = _large_layers([module])
+    return replacing_forwards(
+        {layer: partial(_TrainedLinear.apply, layers[layer], layer.bias) for layer in layers}
+    )

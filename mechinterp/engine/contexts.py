@@ -83,7 +83,7 @@ def new_context(
 
 def frame_graphs(model: Backbone, plain: bool) -> graphs.RowGraphs | None:
     """For the later codebooks of each frame."""
-    parts = (part for part in model.stepping_parts if part is not model.stack and part is not model.head)
+    parts = (part for part in model.stepping_parts if part is not model.head)
     if plain or is_altered(module for part in parts for module in part.modules()):
         return None
-    return (recorder := graphs.recorder_for(model.device)) and graphs.RowGraphs(recorder)
+    return graphs.RowGraphs(recorder) if (recorder := graphs.recorder_for(model.device)) else None

@@ -1,7 +1,7 @@
 """CUDA graphs: record a decode step once for each shape, then replay it without Python."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import Any
 
@@ -63,14 +63,14 @@ def recorder_for(device: torch.device) -> CudaRecorder | None:
 
 
 class RowGraphs:
-    """One function of tensors that have a row an item, recorded for each bucket of rows.
+    """Functions of tensors that have a row an item, recorded for each bucket of rows.
 
     A bucket whose first replay differs from a plain run is run plainly.
     """
 
     def __init__(self, recorder: CudaRecorder) -> None:
         self._recorder = recorder
-        self._buckets: dict[int, tuple[list[Tensor], Callable[[], Tensor]]] = {}
+        self._buckets: dict[tuple[Hashable, int], tuple[list[Tensor], Callable[[], Tensor]]] = {}
 
     def _recorded(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         try:
@@ -85,14 +85,14 @@ class RowGraphs:
         warnings.warn(f"The later codebooks will run slower, without CUDA graphs: {fault}", stacklevel=2)
         return step
 
-    def run(self, work: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-        """The result lasts until the next call."""
+    def run(self, name: Hashable, work: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """Work of one `name` must be the same every time. The result lasts until the next call."""
         live = len(tensors[0])
-        if (rows := row_bucket(live)) not in self._buckets:
-            spread = torch.arange(rows, device=tensors[0].device) % live
+        if (key := (name, row_bucket(live))) not in self._buckets:
+            spread = torch.arange(key[1], device=tensors[0].device) % live
             held = [tensor[spread] for tensor in tensors]
-            self._buckets[rows] = held, self._recorded(partial(work, *held))
-        held, replay = self._buckets[rows]
+            self._buckets[key] = held, self._recorded(partial(work, *held))
+        held, replay = self._buckets[key]
         for buffer, tensor in zip(held, tensors, strict=True):
             buffer[:live] = tensor
         return replay()[:live]

@@ -20,6 +20,7 @@ from transformers import DynamicCache
 
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.compute.linear import fast_linear
+from mechinterp.engine.batching import rows_that_fit
 from mechinterp.engine.hooks import SilentHookError, StopPassError
 from mechinterp.engine.spectrum import Spectrum, lanczos, power_iteration, solve
 from mechinterp.engine.teacher import checked_length, sequence_of
@@ -29,6 +30,7 @@ from mechinterp.take import Take
 MAX_TOP = 32
 # Positions in one pass. Up to here, more windows cost little more than one: the weights are read once.
 _POSITIONS_AT_ONCE = {"cpu": 192, "cuda": 512}
+_COPIES = 16
 
 
 @contextmanager
@@ -126,7 +128,9 @@ class RepetitionMap:
             _run_to_last_block(model, measure, self._embeds[None], self._cache)
 
     def anchors_at_once(self, lag: int) -> int:
-        return max(1, _POSITIONS_AT_ONCE[self._model.device.type] // (2 * lag))
+        # Each anchor holds its own copies of the earlier keys and values, for every head.
+        fitting = rows_that_fit(self._model, _COPIES * len(self._model.blocks) * self._embeds.nbytes)
+        return max(1, min(fitting, _POSITIONS_AT_ONCE[self._model.device.type] // (2 * lag)))
 
     def linearise(self, anchors: Sequence[int], lag: int) -> Linearisation:
         """For each anchor, A is the frames [anchor, anchor + lag), and B the `lag` frames after it."""

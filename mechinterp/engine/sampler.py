@@ -58,7 +58,7 @@ class Sampler:
         graphs: RowGraphs | None = None,
     ) -> None:
         self.sampling, self._early_stop_ids, self._graphs = sampling, early_stop_ids, graphs
-        self._in_graph = False
+        self._in_graph, self._replayed = False, 0
         self._state = torch.zeros(0, 5 + _RECENT, dtype=torch.long, device=device)
         self._seen: Tensor | None = None
         self._unseen: list[Sequence[int]] = []  # the penalised ids of rows that `_seen` lacks so far
@@ -106,6 +106,7 @@ class Sampler:
         if self._seen is not None:
             self._seen.scatter_(1, token[:, None], True)
         self._steps += 1
+        self._replayed = 0
 
     def further(
         self, logits: Float[Tensor, "item token"], codebook: int, sampling: Sampling
@@ -133,7 +134,8 @@ class Sampler:
             twin._in_graph = True
             return torch.cat([work(twin, *tensors), twin.broken[:, None]], 1)
 
-        output = self._graphs.run(with_own_state, self._state, *tensors)
+        self._replayed += 1  # a step may replay several things, always in the same order
+        output = self._graphs.run(self._replayed, with_own_state, self._state, *tensors)
         self.broken |= output[:, -1]
         return output[:, :-1].clone()
 

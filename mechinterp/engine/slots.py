@@ -92,6 +92,9 @@ class SlotContext:
             self._stores[module] = [self._new_store(key), self._new_store(value)]
         for store, new in zip(self._stores[module], (key, value), strict=True):
             store[slots, :, : new.shape[2]] = new[sources]
+            new.nan_to_num_(
+                0, 0, 0
+            )  # the store keeps it for its own row; here it would reach shared openings
         mixed = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
         return packing.gathered(mixed)
 

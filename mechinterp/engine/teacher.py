@@ -87,6 +87,13 @@ def _empty_capture(
     return Capture(take, prompt.text_spans, hidden, hidden.new_empty(shape, dtype=torch.float32))
 
 
+def _all_finite(captures: Sequence[Capture]) -> bool:
+    kept = (
+        x for capture in captures for x in (capture.hidden, capture.attention, capture.final) if x is not None
+    )
+    return bool(torch.stack([x.sum(dtype=torch.float32) for x in kept]).isfinite().all())
+
+
 def _pass(
     model: Backbone,
     takes: dict[int, Take],
@@ -94,6 +101,7 @@ def _pass(
     attention_layers: list[int],
     edits: Sequence[Intervention],
     final: bool,
+    may_pack: bool = True,
 ) -> list[Capture]:
     prompts, sequences = zip(*(sequence_of(model, take) for take in takes.values()), strict=True)
     frames, spans, captures = torch.full((len(takes), max(map(len, sequences))), -1), [], []
@@ -118,7 +126,9 @@ def _pass(
         model, edits, {Point(x, OUTPUT): partial(keep_hidden, slot) for slot, x in enumerate(layers)}
     )
     taps = {x: partial(keep_attention, slot) for slot, x in enumerate(attention_layers)}
-    packing = None if hooks.detours else _packing(model, [*takes.values()], prompts, sequences)
+    packing = (
+        _packing(model, [*takes.values()], prompts, sequences) if may_pack and not hooks.detours else None
+    )
     places = torch.tensor(list(takes))[:, None].expand_as(frames)
     if packing:
         inputs, places, frames = packing.inputs, packing.packed(places), packing.packed(frames)
@@ -129,6 +139,9 @@ def _pass(
         output = hooks.run(inputs, places, frames, stop_after)
     for row, capture in enumerate(captures):
         capture.final = None if output is None else own(output, row)
+    # One take's NaN gets through the causal mask to the opening that it shares, and so to other takes.
+    if packing and not _all_finite(captures):
+        return _pass(model, takes, layers, attention_layers, edits, final, may_pack=False)
     return captures
 
 

@@ -1,16 +1,20 @@
 """The velocity network: F5-TTS's diffusion transformer, with its blocks called in any layout."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mechinterp.compute.cpu_kernels import attention_by_head, channels_last
+from mechinterp.compute.linear import onednn_applies
 from mechinterp.flow.settings import POSITION_GROUPS, Architecture
 from mechinterp.flow.text_encoder import TextEncoder, frequencies
 
 _TIME_WIDTH, _POSITION_KERNEL = 256, 31
+# With fewer, the calls cost more than they save. With more, one head's matrix leaves the cache.
+_FRAMES_BY_HEAD = range(320, 2048)
 
 
 class Conditions(NamedTuple):
@@ -24,6 +28,20 @@ class Conditions(NamedTuple):
 
 def _modulated(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, functional.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
+
+
+def _attention(
+    query: Float[Tensor, "item head frame width"],
+    key: Tensor,
+    value: Tensor,
+    valid: Bool[Tensor, "item frame"] | None,
+) -> Float[Tensor, "item frame head width"]:
+    if torch.is_grad_enabled() or query.shape[2] not in _FRAMES_BY_HEAD or not onednn_applies(query):
+        mask = None if valid is None else valid[:, None, None]
+        return functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
+    lengths = [None] * len(query) if valid is None else valid.sum(1).tolist()
+    rows = zip(query, key, value, lengths, strict=True)
+    return torch.stack([attention_by_head(q, k[:, :n], v[:, :n], q.shape[2] ** -0.5) for q, k, v, n in rows])
 
 
 class Block(nn.Module):
@@ -46,9 +64,8 @@ class Block(nn.Module):
         pair, value = projected.split([2, 1], 2)
         pair = pair * given.cosines + pair.roll(pair.shape[-1] // 2, -1) * given.sines
         query, key = pair.to(value.dtype).permute(2, 0, 3, 1, 4)
-        mask = None if given.valid is None else given.valid[:, None, None]
-        mixed = functional.scaled_dot_product_attention(query, key, value[:, :, 0].transpose(1, 2), mask)
-        x = torch.addcmul(x, gate, self.dropout(self.attended(mixed.transpose(1, 2).flatten(2))))
+        mixed = _attention(query, key, value[:, :, 0].transpose(1, 2), given.valid)
+        x = torch.addcmul(x, gate, self.dropout(self.attended(mixed.flatten(2))))
         wide = functional.gelu(self.up(_modulated(x, mlp_shift, mlp_scale)), approximate="tanh")
         return torch.addcmul(x, mlp_gate, self.down(self.dropout(wide)))
 
@@ -71,7 +88,7 @@ class DiT(nn.Module):
         self.noisy = nn.Linear(features, width, bias=False)
         self.context = nn.Linear(features + architecture.text_width, width)
         self.positions = nn.ModuleList(
-            nn.Conv1d(width, width, _POSITION_KERNEL, padding="same", groups=POSITION_GROUPS)
+            nn.Conv1d(width, width, _POSITION_KERNEL, padding=_POSITION_KERNEL // 2, groups=POSITION_GROUPS)
             for _ in range(2)
         )
         blocks = [Block(architecture) for _ in set(architecture.layout)]
@@ -107,10 +124,9 @@ class DiT(nn.Module):
         when = self.time(torch.cat([angles.sin(), angles.cos()], -1).to(noisy.dtype))
         x = self.noisy(noisy) + given.context
         local = x.mT
-        for convolution in self.positions:
-            local = functional.mish(
-                convolution(local if given.valid is None else local * given.valid[:, None])
-            )
+        for convolution in cast(list[nn.Conv1d], self.positions):
+            local = local if given.valid is None else local * given.valid[:, None]
+            local = functional.mish(channels_last(convolution, convolution.weight[:, :, None], local))
         x = (x + local.mT).to(noisy.dtype)
         for call, block in zip(self.calls, self.architecture.layout, strict=True):
             x = call(x, self.blocks[block], when, given)

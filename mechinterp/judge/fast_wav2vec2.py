@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from mechinterp.compute.cpu_kernels import attention_by_head, channels_last
 from mechinterp.compute.linear import onednn_applies, onednn_linear, packed
 
 _TILE_FRAMES = 50
@@ -60,17 +61,10 @@ class _TiledEncoder(nn.Module):
         return torch.cat(tiles).T[None]
 
 
-def _channels_last(conv: nn.Conv1d, weight: Tensor, hidden: Float[Tensor, "1 width frame"]) -> Tensor:
-    padding = (0, int(conv.padding[0]))
-    return nn.functional.conv2d(hidden[:, :, None], weight, conv.bias, 1, padding, 1, conv.groups)[:, :, 0]
-
-
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float, **_: Any
 ) -> tuple[Float[Tensor, "1 frame head width"], None]:
-    heads = zip((query[0] * scaling).contiguous(), key[0].contiguous(), value[0].mT.contiguous(), strict=True)
-    outputs = [onednn_linear(v, None, onednn_linear(k, None, q).softmax(-1)) for q, k, v in heads]
-    return torch.stack(outputs, 1)[None], None
+    return attention_by_head(query[0], key[0], value[0], scaling)[None], None
 
 
 def speed_up(model: Any) -> None:
@@ -83,4 +77,4 @@ def speed_up(model: Any) -> None:
     model.config._attn_implementation = _ATTENTION
     conv = stack.encoder.pos_conv_embed.conv
     weight = conv.weight[:, :, None].contiguous(memory_format=torch.channels_last)
-    conv.forward = partial(_channels_last, conv, weight)
+    conv.forward = partial(channels_last, conv, weight)

@@ -92,7 +92,8 @@ class Qwen3TtsBackbone(Backbone):
 
     @property
     def stepping_parts(self) -> Sequence[nn.Module]:
-        return self.stack, self.head, self._net.predictor, self._net.later_heads, self._net.narrow
+        net = self._net
+        return self.stack, self.head, net.predictor, net.later_embeddings, net.later_heads, net.narrow
 
     def _text(self, ids: Sequence[int]) -> Float[Tensor, "position width"]:
         return self._net.text(torch.tensor(ids, dtype=torch.long, device=self.device))

@@ -56,7 +56,7 @@ def evaluate_flow(
         folder.claim("evaluate", sentences)
         for label, name in names.items():
             trials = Trials(label, load_flow(name, device, dtype), cases, folder, true_duration)
-            measured += resources(trials, eulers)
+            measured += resources(trials, eulers, chosen_seeds[0])
             if not provenance:
                 scorer.default_judge(judge_for(trials.model))
                 clips += trials.resynthesised(TRUE_FEATURES)

@@ -42,12 +42,11 @@ def _peak_bytes(trials: Trials) -> int:
     return weights + max(accumulate(event.self_cpu_memory_usage for event in events))
 
 
-def resources(trials: Trials, eulers: list[Euler]) -> list[dict[str, object]]:
-    """The real-time factor leaves out the vocoder."""
+def resources(trials: Trials, eulers: list[Euler], seed: int) -> list[dict[str, object]]:
+    """The real-time factor leaves out the vocoder. What is timed is kept, as that seed's clips."""
     flow, rows, peak = trials.flow, [], _peak_bytes(trials)
-    utterances = [
-        trials.utterance(place, 0) for place in range(0, len(trials.cases), -(-len(trials.cases) // _TIMED))
-    ]
+    places = range(0, len(trials.cases), -(-len(trials.cases) // _TIMED))
+    utterances = [trials.utterance(place, seed) for place in places]
     about = {
         "model": trials.label,
         "layout": trials.layout,
@@ -58,8 +57,10 @@ def resources(trials: Trials, eulers: list[Euler]) -> list[dict[str, object]]:
             for utterance in utterances:  # each shape costs more the first time
                 sample(flow.network, [utterance], Euler(steps=1))[0].cpu()
             start = time.perf_counter()
-            frames = sum(len(sample(flow.network, [utterance], euler)[0].cpu()) for utterance in utterances)
-            factor = (time.perf_counter() - start) * flow.frame_rate / frames
+            made = [sample(flow.network, [utterance], euler)[0].cpu() for utterance in utterances]
+            factor = (time.perf_counter() - start) * flow.frame_rate / sum(map(len, made))
+        for place, features in zip(places, made, strict=True):
+            trials.keep(features.to(trials.model.device), place, seed, euler)
         rows.append(
             about
             | {

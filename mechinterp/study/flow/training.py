@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 from mechinterp.backbones.trained_flow import read_features
 from mechinterp.compute.device import pick_device, pick_dtype, seeded, steady_attention
+from mechinterp.compute.linear import trained_linear
 from mechinterp.errors import UserError
 from mechinterp.flow.dit import DiT
 from mechinterp.flow.layouts import name_of
@@ -128,7 +129,8 @@ def _train(recipe: Recipe, folder: FlowFolder, accelerator: Accelerator) -> None
         strict=True,
     )
 
-    with progress("Training", training.updates, len(losses), shown=is_main) as advance:
+    kernels = trained_linear(network) if accelerator.mixed_precision == "no" else nullcontext()
+    with kernels, progress("Training", training.updates, len(losses), shown=is_main) as advance:
         for update in range(len(losses), training.updates):
             own = list(islice(loader, training.batches_per_update // accelerator.num_processes))
             loss = _gradients(accelerator, loss_of, own, training.seed)

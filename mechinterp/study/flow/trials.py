@@ -139,6 +139,15 @@ class Trials:
             for case, (_, frames) in zip(self.cases, self._prepared, strict=True)
         ]
 
+    def _key(self, place: int, seed: int, euler: Euler, changed: str = "") -> str:
+        about = [self.model.revision, str(self.model.dtype), euler.model_dump_json(), changed]
+        return digest([*about, self._identities[place], str(seed)])
+
+    def keep(self, features: torch.Tensor, place: int, seed: int, euler: Euler, changed: str = "") -> None:
+        """Voice one sentence's features into its clip, unless it has one."""
+        if not (path := self._folder.clip(self._key(place, seed, euler, changed))).exists():
+            write_clip(path, self.flow.voiced(features, self._prepared[place][0]), self.model.sample_rate)
+
     def spoken(
         self,
         seeds: Sequence[int],
@@ -147,10 +156,9 @@ class Trials:
         change: Callable[[], AbstractContextManager] = nullcontext,
     ) -> list[Clip]:
         """`change` alters the network while it samples, and `changed` names that."""
-        about = [self.model.revision, str(self.model.dtype), euler.model_dump_json(), changed]
         wanted = {
-            (place, seed): digest([*about, identity, str(seed)])
-            for place, identity in enumerate(self._identities)
+            (place, seed): self._key(place, seed, euler, changed)
+            for place in range(len(self.cases))
             for seed in seeds
         }
         if pending := [pair for pair, key in wanted.items() if not self._folder.clip(key).exists()]:
@@ -160,8 +168,7 @@ class Trials:
             ):
                 for batch in self.flow.generate([self.utterance(*pair) for pair in pending], euler):
                     for index, features in batch.items():
-                        audio = self.flow.voiced(features, self._prepared[pending[index][0]][0])
-                        write_clip(self._folder.clip(wanted[pending[index]]), audio, self.model.sample_rate)
+                        self.keep(features, *pending[index], euler, changed)
                     advance(len(batch))
         columns = {"model": self.label, "steps": euler.steps}
         return [
