@@ -6,7 +6,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import LeaveOneGroupOut
 
 import mechinterp as mi
-from benchmarks.harness import at_least, at_most, say, timed
+from benchmarks.harness import against, agree, at_most, measured, say
 from mechinterp.analysis.ridge_probe import ALPHAS
 from mechinterp.analysis.specification import specification_curve
 from tests.synthetic import table, with_rates
@@ -37,12 +37,10 @@ def refitted_nested(x, y, groups):
 
 def rank(shape, rng):
     hidden = rng.standard_normal(shape, np.float32)
-    (ours, value), (theirs, expected) = (
-        timed(lambda: mi.effective_rank(hidden), 3),
-        timed(lambda: svd_rank(hidden), 3),
-    )
-    say(f"rank of {shape}: ours {ours:.4f} s, SVD {theirs:.4f} s; differ by {abs(value / expected - 1):.0e}")
-    at_least("against NumPy's SVD", theirs / ours, 2)
+    ours, theirs = (measured(lambda rank=rank: rank(hidden), 3) for rank in (mi.effective_rank, svd_rank))
+    say(f"rank of {shape}: {ours}")
+    against("NumPy's SVD", theirs, ours, 2)
+    agree("ranks, within 1e-6", abs(ours.result / theirs.result - 1) < 1e-6)
 
 
 def probes(items, layers, width, rng):
@@ -50,20 +48,21 @@ def probes(items, layers, width, rng):
     x = rng.standard_normal((items, layers, width), np.float32)
     x[:, layers // 2, :20] += y[:, None]
     say(f"probe sweep, {items} items x {layers} layers x {width}")
-    ours, result = timed(lambda: mi.probe(x, y, groups, method="paper"), 3)
-    theirs, expected = timed(lambda: [refitted(x[:, i], y, groups, 1.0) for i in range(layers)])
-    gap = np.abs(result.predictions - expected[result.layer]).max()
-    at_least(
-        f"the paper's sweep ({ours:.3f} s against {theirs:.2f} s; differ by {gap:.0e})", theirs / ours, 20
+    ours = measured(lambda: mi.probe(x, y, groups, method="paper"), 3)
+    theirs = measured(lambda: [refitted(x[:, i], y, groups, 1.0) for i in range(layers)])
+    wide = np.ascontiguousarray(x.swapaxes(0, 1), float)
+    products = measured(lambda: [layer @ layer.T for layer in wide], 3).seconds
+    say(f"  the paper's sweep: {ours}; its float64 Gram products alone take {products:.2g} s")
+    against("scikit-learn", theirs, ours, 20)
+    agree(
+        "predictions, within 1e-3",
+        np.allclose(ours.result.predictions, theirs.result[ours.result.layer], atol=1e-3),
     )
+    say(f"  the nested sweep: {(ours := measured(lambda: mi.probe(x, y, groups, permutations=0)))}")
     if items < 100:  # scikit-learn needs many minutes beyond this
-        ours, result = timed(lambda: mi.probe(x, y, groups, permutations=0), 3)
-        theirs, expected = timed(lambda: refitted_nested(x, y, groups))
-        gap = np.abs(result.predictions - expected).max()
-        at_least(
-            f"the nested sweep ({ours:.3f} s against {theirs:.1f} s; differ by {gap:.0e})", theirs / ours, 20
-        )
-    say(f"  nested, with 1,000 permutations: {timed(lambda: mi.probe(x, y, groups))[0]:.2f} s")
+        against("scikit-learn", theirs := measured(lambda: refitted_nested(x, y, groups)), ours, 20)
+        agree("predictions, within 1e-3", np.allclose(ours.result.predictions, theirs.result, atol=1e-3))
+    say(f"  nested, with 1,000 permutations: {measured(lambda: mi.probe(x, y, groups))}")
 
 
 def main():
@@ -79,5 +78,5 @@ def main():
             for i in range(checkpoints)
         )
         takes = table([take for takes in each for take in takes])
-        seconds = timed(lambda takes=takes: specification_curve(takes, "default"))[0]
+        seconds = measured(lambda takes=takes: specification_curve(takes, "default")).seconds
         at_most(f"420 specifications over {len(takes)} takes", seconds, 10, " s")

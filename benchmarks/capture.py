@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 import mechinterp as mi
-from benchmarks.harness import SMOLLM, at_least, at_most, isolated, say, timed
+from benchmarks.harness import SMOLLM, agree, at_least, at_most, isolated, measured, say
 from mechinterp.compute.linear import fast_linear
 
 TEXT = "The dog was " + "very " * 16 + "big and it ran across the field."
@@ -96,7 +96,7 @@ def _time(contender, frames, path):
     from mechinterp.compute.checkpoints import quiet
 
     with torch.no_grad(), quiet():
-        return timed(contender(frames, path), repeats=3 if frames < 5000 else 1)[0]
+        return measured(contender(frames, path), repeats=3 if frames < 5000 else 1)._replace(result=None)
 
 
 def _largest_difference(first, second):
@@ -114,13 +114,11 @@ def main():
             say(f"SmolLM2-135M, {frames} frames, 30 layers of states and attention")
             for contender in (ours, bare, bare_with_our_kernels, *peers):
                 path = Path(folder) / contender.__name__
-                seconds[contender], peak = isolated(_time, contender, frames, path)
-                gap = (
-                    f", differs from ours by {_largest_difference(Path(folder) / 'ours', path):.0e}"
-                    if contender in peers
-                    else ""
-                )
-                say(f"  {contender.__name__}: {seconds[contender]:.2f} s, {peak:.2f} GB{gap}")
+                say(f"  {contender.__name__}: {(measure := isolated(_time, contender, frames, path))}")
+                seconds[contender] = measure.seconds
+                if contender in peers:
+                    gap = _largest_difference(Path(folder) / "ours", path)
+                    agree(f"its arrays and ours, within {gap:.0e}", gap < 1e-4)
         at_most("against a bare transformers forward pass", seconds[ours] / seconds[bare], 1.1)
         if frames == 1600:
             at_least("against the faster peer", min(seconds[peer] for peer in peers) / seconds[ours], 2)

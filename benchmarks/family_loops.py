@@ -1,7 +1,7 @@
-"""One side of `families`: python -m benchmarks.family_loops upstream|ours FAMILY FOLDER.
+"""One side of `families`: python -m benchmarks.family_loops upstream|ours FAMILY FOLDER ITEMS.
 
 Upstream saves the checkpoint. Stops are barred on both sides, so the budgets set the lengths. Each
-prints its seconds, and a few greedy outputs to compare.
+prints a few greedy codes to compare, and its times.
 """
 
 import json
@@ -11,16 +11,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.harness import timed
+from benchmarks.harness import measured
 from tests import released
 
-WIDTH, LAYERS, CHECKED = 384, 8, 6
+WIDTH, LAYERS, CHECKED, ITEMS = 384, 8, 6, int(sys.argv[4])
 _rng = np.random.default_rng(0)
-TEXTS = [f"The dog was {'very ' * count}big." for count in _rng.integers(1, 12, 12)]
-BUDGETS = _rng.integers(12, 73, 12).tolist()
+# Random words, so that we gain little from shared openings.
+TEXTS = [
+    " ".join(_rng.choice(["the", "dog", "was", "very", "big"], count)) + "."
+    for count in _rng.integers(5, 16, ITEMS)
+]
+BUDGETS = _rng.integers(12, 73, ITEMS).tolist()
 DEPTH = {"width": WIDTH, "layers": LAYERS, "depth_layers": 2, "codebooks": 16}
-F5_SMALL = {"dim": 768, "depth": 18, "heads": 12, "ff_mult": 2, "text_dim": 512, "conv_layers": 4}
-F5_FRAMES, F5_STEPS = [260, 330, 470, 520], 2
 
 
 def _bar(head, stops):
@@ -28,12 +30,11 @@ def _bar(head, stops):
 
 
 def _loops(generate, batched):
-    times = {
-        "one at a time": timed(
-            lambda: [generate([text], budget) for text, budget in zip(TEXTS, BUDGETS, strict=True)]
-        )[0]
-    }
-    return times | ({"one padded batch": timed(lambda: generate(TEXTS, max(BUDGETS)))[0]} if batched else {})
+    """Where upstream can batch, that is its faster way, and the only one timed on many items."""
+    loops = {"one padded batch": lambda: generate(TEXTS, max(BUDGETS))} if batched else {}
+    if ITEMS < 100 or not batched:
+        loops["one at a time"] = lambda: [generate([text], n) for text, n in zip(TEXTS, BUDGETS, strict=True)]
+    return {name: measured(loop)[:2] for name, loop in loops.items()}
 
 
 def llasa(folder):
@@ -58,7 +59,7 @@ def llasa(folder):
     times = _loops(
         lambda texts, budget: upstream(model, texts, budget, do_sample=True, temperature=0.8), True
     )
-    return times | {"check": upstream(model, TEXTS[:1], CHECKED)[0].tolist()}
+    return upstream(model, TEXTS[:1], CHECKED)[0].tolist(), times
 
 
 def csm(folder):
@@ -75,7 +76,7 @@ def csm(folder):
             **inputs, max_new_tokens=budget, do_sample=sample, depth_decoder_do_sample=sample
         )
 
-    return _loops(generate, True) | {"check": generate(TEXTS[:1], CHECKED, False)[0, :, 0].tolist()}
+    return generate(TEXTS[:1], CHECKED, False)[0, :, 0].tolist(), _loops(generate, True)
 
 
 def xtts(folder):
@@ -94,7 +95,7 @@ def xtts(folder):
             latents, ids, do_sample=sample, temperature=0.75, top_p=0.85, repetition_penalty=5.0
         )
 
-    return _loops(generate, False) | {"check": generate(TEXTS, CHECKED, False)[0].tolist()}
+    return generate(TEXTS, CHECKED, False)[0].tolist(), _loops(generate, False)
 
 
 def qwen3_tts(folder):
@@ -115,7 +116,7 @@ def qwen3_tts(folder):
             subtalker_dosample=sample,
         )[0]
 
-    return _loops(generate, True) | {"check": generate(TEXTS[:1], CHECKED, False)[0][:, 0].tolist()}
+    return generate(TEXTS[:1], CHECKED, False)[0][:, 0].tolist(), _loops(generate, True)
 
 
 def cosyvoice2(folder):
@@ -134,39 +135,7 @@ def cosyvoice2(folder):
 
     times = _loops(generate, False)
     tts.model.llm.sampling = lambda scores, *_: int(scores.argmax())
-    return times | {"check": generate(TEXTS, CHECKED)}
-
-
-def f5(folder):
-    from mechinterp.backbones.protocol import Line
-    from tests.upstream.f5 import loaded, saved
-
-    saved(folder, F5_SMALL)
-    model, prompt = loaded(folder, F5_SMALL), torch.from_numpy(released.voice())[None]
-
-    def sample(text, frames):
-        seed, options = Line(text, 0).noise_seed, {"cfg_strength": 2, "sway_sampling_coef": -1}
-        return model.sample(
-            prompt, [list(f"Hi. {text}")], 121 + frames, steps=F5_STEPS, seed=seed, **options
-        )[0]
-
-    seconds, made = timed(lambda: [sample(*pair) for pair in zip(TEXTS, F5_FRAMES, strict=False)])
-    return {"one at a time": seconds, "check": made[0][0, -1, :CHECKED].tolist()}
-
-
-def our_flow(folder):
-    import mechinterp as mi
-    from mechinterp.flow.model import AudioPrompt
-
-    model = mi.load(f"f5:{folder}", "cpu")
-    prompt = AudioPrompt(model.flow.features.encode(torch.from_numpy(released.voice())), 121, "Hi. ", 1)
-    pairs = zip(TEXTS, F5_FRAMES, strict=False)
-    said = [model.flow.utterance(text, prompt, frames, mi.Line(text, 0).noise_seed) for text, frames in pairs]
-    seconds, batches = timed(lambda: list(model.flow.generate(said, model.sampling.updated(steps=F5_STEPS))))
-    return {
-        "seconds": seconds,
-        "check": next(batch[0] for batch in batches if 0 in batch)[-1, :CHECKED].tolist(),
-    }
+    return generate(TEXTS, CHECKED), times
 
 
 def ours(family, folder):
@@ -178,15 +147,16 @@ def ours(family, folder):
     if family != "csm":
         _bar(model.head, model.stop_ids)
     (greedy,) = mi.generate(model, TEXTS[0], max_frames=CHECKED, temperature=0, repetition_aware=None)
-    seconds, takes = timed(lambda: mi.generate(model, TEXTS, max_frames=BUDGETS))
+    *measure, takes = measured(lambda: mi.generate(model, TEXTS, max_frames=BUDGETS))
     assert [len(take.frames) for take in takes] == BUDGETS
-    return {"seconds": seconds, "check": greedy.frames.reshape(CHECKED, -1)[:, 0].tolist()}
+    return greedy.frames.reshape(CHECKED, -1)[:, 0].tolist(), measure
 
 
 if __name__ == "__main__":
     side, family, folder = *sys.argv[1:3], Path(sys.argv[3])
     torch.set_grad_enabled(False)
-    if side == "upstream":
-        print(json.dumps(globals()[family.replace("-", "_")](folder)))
-    else:
-        print(json.dumps(our_flow(folder) if family == "f5" else ours(family, folder)))
+    print(
+        json.dumps(
+            globals()[family.replace("-", "_")](folder) if side == "upstream" else ours(family, folder)
+        )
+    )

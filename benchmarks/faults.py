@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import mechinterp as mi
-from benchmarks.harness import say, timed
+from benchmarks.harness import measured, say
 from tests import tiny
 from tests.runs import assert_same_run, work_files, write_flow_recipe
 
@@ -39,7 +39,7 @@ def _updates(out):
 def break_and_resume(name, work, same, folder, rng):
     """The command runs in a fork, which spares each attempt the imports."""
     unbroken, kills, rounds, midway = folder / f"{name} unbroken", 0, 0, 0
-    seconds, _ = timed(lambda: work(unbroken))
+    seconds = measured(lambda: work(unbroken)).seconds
     while kills < KILLS[name]:
         out, rounds, process = folder / f"{name} {rounds}", rounds + 1, None
         while process is None or process.exitcode:

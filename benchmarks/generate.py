@@ -5,7 +5,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import mechinterp as mi
-from benchmarks.harness import SMOLLM, at_least, say, timed
+from benchmarks.harness import SMOLLM, against, agree, measured, say
+from benchmarks.limits import decoding_floor
 
 SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.95}
 
@@ -21,29 +22,42 @@ def upstream(model, texts, budget, **options):
     return output[:, ids.shape[1] :]
 
 
+def sampled_like(model):
+    sampling = model.sampling
+    return (
+        {"do_sample": True, "temperature": sampling.temperature, "top_k": sampling.top_k}
+        if sampling.temperature
+        else {}
+    )
+
+
 def compare(label, model, texts, budgets, one_at_a_time=True):
-    greedy = mi.generate(model, texts[:4], max_frames=8, temperature=0)
-    agree = [take.frames.tolist() for take in greedy] == upstream(
-        model, texts[:4], 8, do_sample=False
-    ).tolist()
-    ours, takes = timed(lambda: mi.generate(model, texts, max_frames=budgets, **SAMPLING))
+    greedy = [take.frames.tolist() for take in mi.generate(model, texts[:4], max_frames=16, temperature=0)]
+    expected = upstream(model, texts[:4], 16, do_sample=False).tolist()
+    ours = measured(lambda: mi.generate(model, texts, max_frames=budgets, **SAMPLING))
     # The peers make as many frames as we did, so that sampling luck does not change the work.
-    lengths = [len(take.frames) for take in takes]
+    lengths = [len(take.frames) for take in ours.result]
 
     def peer(chosen, length):
         return upstream(model, chosen, length, min_new_tokens=length, do_sample=True, **SAMPLING)
 
-    padded, _ = timed(lambda: peer(texts, max(lengths)))
-    say(f"{label}: {sum(lengths)} frames; ours {ours:.1f} s, padded {padded:.1f} s; greedy agrees: {agree}")
-    at_least("against one padded batch", padded / ours, 3)
+    say(
+        f"{label}, {sum(lengths)} frames: {ours}; at this machine's best, "
+        f"{decoding_floor(model, lengths):.2g} s"
+    )
+    agree(
+        "greedy frames",
+        all(mine == theirs[: len(mine)] for mine, theirs in zip(greedy, expected, strict=True)),
+    )
+    against("one padded batch", measured(lambda: peer(texts, max(lengths))), ours, 3)
     if one_at_a_time:
-        single, _ = timed(lambda: [peer([text], length) for text, length in zip(texts, lengths, strict=True)])
-        at_least(f"against one at a time ({single:.1f} s)", single / ours, 6)
+        singly = measured(lambda: [peer([text], length) for text, length in zip(texts, lengths, strict=True)])
+        against("one at a time", singly, ours, 6)
 
 
 def main():
     rng, words = np.random.default_rng(0), mi.items(families=["word_rep", "control_word"])
-    for name, count in (SMOLLM, 24), ("openai-community/gpt2", 24), ("openai-community/gpt2", 240):
+    for name, count in (SMOLLM, 24), ("openai-community/gpt2", 24), (SMOLLM, 240):
         model = mi.load(f"text:{name}")
         model.stop_ids = model.stop_ids[:0]  # the budgets set the lengths
         texts = [item.text for item in rng.choice(mi.items(["core", "period"]), count, replace=False)]

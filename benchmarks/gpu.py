@@ -14,8 +14,10 @@ import transformers as tf
 from safetensors.torch import save_file
 
 import mechinterp as mi
+from benchmarks import flow
 from benchmarks.generate import upstream
-from benchmarks.harness import at_least, at_most, say, timed
+from benchmarks.harness import at_least, at_most, measured, say
+from benchmarks.limits import bandwidth
 from mechinterp.backbones.qwen3_tts.talker import Qwen3Tts
 from mechinterp.engine import batching
 from mechinterp.engine.teacher import sequence_of
@@ -49,11 +51,6 @@ TINY = {
     "num_attention_heads": 4,
 }
 GENERATIONS, CAPTURES, LONGEST = (540, 136, 2048) if ON_GPU else (6, 4, 16)
-
-
-def finished(work):
-    """Timed until the device is idle."""
-    return timed(lambda: (work(), ON_GPU and torch.cuda.synchronize())[0])
 
 
 def llama(shape, folder):
@@ -97,18 +94,14 @@ def qwen3_tts(folder):
     return model
 
 
-def bandwidth():
-    """Bytes a second, as a plain read of a large array achieves."""
-    values = torch.ones(2**30 if ON_GPU else 2**20, device=DEVICE)
-    return values.nbytes / min(finished(values.sum)[0] for _ in range(5))
-
-
 def generation(model, name):
     texts = [item.text[::4] for item in mi.items() * 3][:GENERATIONS]  # bytes, as many as real tokens
     longest = LONGEST // 4 if name == "Qwen3-TTS-0.6B" else LONGEST  # 12.5 frames a second, not 50
     budgets = np.random.default_rng(0).integers(longest // 8 + 1, longest + 1, len(texts))
     options = {"temperature": 0.8, "top_k": 50}
-    ours, takes = finished(lambda: mi.generate(model, texts, max_frames=budgets, **options))
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+    ours, _, takes = measured(lambda: mi.generate(model, texts, max_frames=budgets, **options))
     weights = sum(weight.nbytes for part in model.stepping_parts for weight in part.parameters())
     # At best, full batches read the weights once a step, and each frame reads its own row's cache.
     steps, cache = (
@@ -116,22 +109,28 @@ def generation(model, name):
         batching.cache_bytes(model) * 2 / 3 * (budgets**2 / 2).sum(),
     )
     say(f"{name}: {len(texts)} generations, {budgets.sum()} frames in {ours:.1f} s")
-    at_least("share of the memory-bandwidth limit", (steps * weights + cache) / bandwidth() / ours, 0.5, "")
+    if ON_GPU:
+        say(f"  peak on the device: {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
+    at_least(
+        "share of the memory-bandwidth limit", (steps * weights + cache) / bandwidth(DEVICE) / ours, 0.5, ""
+    )
     if hasattr(model, "lm"):
         size = max(1, min(256, batching.rows_that_fit(model, 2 * batching.cache_bytes(model) * longest)))
         groups = [
             (texts[at : at + size], int(budgets[at : at + size].max())) for at in range(0, len(texts), size)
         ]
-        theirs, _ = finished(lambda: [upstream(model, *group, do_sample=True, **options) for group in groups])
+        theirs, *_ = measured(
+            lambda: [upstream(model, *group, do_sample=True, **options) for group in groups]
+        )
         at_least(f"against batched generate ({theirs:.1f} s)", theirs / ours, 4)
     return takes
 
 
 def capture(model, takes, folder):
     layers = range(0, len(model.blocks), 4 if len(model.blocks) > 16 else 1)
-    ours, path = finished(lambda: mi.record(model, takes, folder / "states.h5", [*layers[:-1], -1], [-1]))
+    ours, _, path = measured(lambda: mi.record(model, takes, folder / "states.h5", [*layers[:-1], -1], [-1]))
     with torch.inference_mode():
-        bare, _ = finished(
+        bare, *_ = measured(
             lambda: [
                 len(model.stack(inputs_embeds=sequence_of(model, t)[1][None], use_cache=False)) for t in takes
             ]
@@ -144,7 +143,7 @@ def capture(model, takes, folder):
             file.writelines([block] * (size >> 20))
             os.fsync(file.fileno())
 
-    disk, _ = timed(write)
+    disk = measured(write).seconds
     at_most(
         f"capture of {len(takes)} ({ours:.1f} s; bare pass {bare:.1f} s, disk {disk:.1f} s)",
         ours / max(bare, disk),
@@ -164,3 +163,5 @@ def main():
             model = llama(LLAMAS[name] if ON_GPU else TINY, folder) if name in LLAMAS else qwen3_tts(folder)
             capture(model, generation(model, name)[:CAPTURES], folder)
             del model
+    if ON_GPU and flow.has_upstream():
+        flow.sampling(200, 32)

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 import mechinterp as mi
-from benchmarks.harness import SMOLLM, at_least, say, timed
+from benchmarks.harness import SMOLLM, against, agree, measured, say
 from mechinterp.analysis.contraction import CUTS
 from mechinterp.engine.jacobian import RepetitionMap, differentiable
-from mechinterp.engine.spectrum import power_iteration
+from mechinterp.engine.spectrum import power_iteration, solve
 from mechinterp.engine.teacher import sequence_of
 
 
@@ -40,8 +40,11 @@ def whole_sequence_q(model, embeds, first, anchor, lag, cut):
 
     pull_back = torch.func.vjp(function, zero.ravel())[1]
     start = torch.randn(zero.numel(), generator=torch.Generator().manual_seed(0))
-    products = lambda v: torch.func.jvp(function, (zero.ravel(),), (v,))[1], lambda u: pull_back(u)[0]
-    return power_iteration(*products, start).values[0]
+    products = (
+        lambda v: torch.func.jvp(function, (zero.ravel(),), (v[0],))[1][None],
+        lambda u: pull_back(u[0])[0][None],
+    )
+    return solve([power_iteration(start)], *products)[0].values[0]
 
 
 def compare(name, frames, k, heard):
@@ -54,33 +57,34 @@ def compare(name, frames, k, heard):
         ((frames - 2 * lag) // 2, lag) for lag in (period // 2, period, 2 * period, round(frames / heard))
     ]
 
-    def ours():
+    def sixteen_cells():
         with differentiable(model):
             maps = RepetitionMap(model, take)
             return [
-                x.spectrum(cut).values[0]
-                for window in windows
-                for x in [maps.linearise(*window)]
+                x.spectra(cut, [1])[0].values[0]
+                for anchor, lag in windows
+                for x in [maps.linearise([anchor], lag)]
                 for cut in cuts
             ]
 
-    seconds, values = timed(ours)
+    ours = measured(sixteen_cells)
     model.lm.set_attn_implementation("eager")
     prompt, embeds = sequence_of(model, take)
-    theirs, expected = timed(
+    theirs = measured(
         lambda: [
             whole_sequence_q(model, embeds, len(prompt) - 1, *window, cut)
             for window in windows
             for cut in cuts
         ]
     )
-    ratios = [theirs_q / q for theirs_q, q in zip(expected, values, strict=True) if q]
-    say(f"{name}, {frames} frames, 16 cells at one anchor: ours {seconds:.1f} s, theirs {theirs:.1f} s")
-    say(f"  power iteration reads {min(ratios):.3f} to {max(ratios):.3f} of ours")
-    at_least("against whole-sequence power iteration", theirs / seconds, 20)
+    ratios = [theirs_q / q for theirs_q, q in zip(theirs.result, ours.result, strict=True) if q]
+    say(f"{name}, {frames} frames, 16 cells at one anchor: {ours}")
+    against("whole-sequence power iteration", theirs, ours, 20)
+    # Power iteration stops early, and so reads low.
+    agree(f"its q, {min(ratios):.3f} to {max(ratios):.3f} of ours", 0.85 < min(ratios) <= max(ratios) < 1.02)
 
 
 def main():
-    compare("demo", 240, 24, 22)
+    compare("demo", 120, 12, 11)
     compare("demo", 1200, 128, 110)
     compare(f"text:{SMOLLM}", 300, 24, 21)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 import mechinterp as mi
-from benchmarks.harness import at_most, isolated, say, timed
+from benchmarks.harness import at_most, isolated, measured, say
 from mechinterp.analysis.capacity import capacity
 from mechinterp.analysis.count_probes import count_probes
 from mechinterp.analysis.flatness import flatness_analysis
@@ -53,7 +53,7 @@ def analyse(name, folder, takes, copies):
                 pointing(takes, states, ITEMS, copies),
             ),
         }
-        return timed(analyses[name])[0]
+        return measured(analyses[name])[:2]
 
 
 def main():

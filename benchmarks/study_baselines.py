@@ -1,44 +1,40 @@
-"""A whole study, against the paper's way and against the best that the peers can be put together into.
+"""A study the paper's way, and as the best that batched `generate` and nnsight can be put together into.
 
-The baselines work on our takes, so that sampling luck does not change the work. They leave out
-loading, files, statistics and the report, all of which our time includes.
+Both work on our takes, so that sampling luck does not change the work. They load the models and save the
+clips and states, but leave out the checks, the statistics and the report, which our time includes.
 """
 
 import copy
-import tempfile
-from collections import Counter
 
+import h5py
 import numpy as np
 import pandas as pd
+import soundfile
 import torch
 from nnsight import NNsight
-from transformers import pipeline
 
 import mechinterp as mi
 from benchmarks.analyses import refitted, svd_rank
-from benchmarks.generate import upstream
-from benchmarks.harness import SMOLLM, at_least, say, timed
+from benchmarks.generate import sampled_like, upstream
+from benchmarks.harness import in_all, measured
+from benchmarks.judge import same_count_a, transcribed
 from benchmarks.singular_values import whole_sequence_q
 from mechinterp.compute.checkpoints import quiet
 from mechinterp.engine.teacher import sequence_of
-from mechinterp.judge.counts import count_units
 
+BATCH = 32
 WINDOW = ["take_id", "anchor", "lag_frames", "cut_block"]
 
 
-def generated(model, takes, batched):
-    sampling = model.sampling
-    options = (
-        {"do_sample": True, "temperature": sampling.temperature, "top_k": sampling.top_k}
-        if sampling.temperature
-        else {}
-    )
-    for group in [takes] if batched else [[take] for take in takes]:
-        length = max(len(take.frames) for take in group)
-        upstream(model, [take.text for take in group], length, min_new_tokens=length, **options)
+def generated(model, takes, size):
+    """Texts of like length share a batch."""
+    takes = sorted(takes, key=lambda take: len(take.text))
+    for group in (takes[at : at + size] for at in range(0, len(takes), size)):
+        length = max(1, *(len(take.frames) for take in group))
+        upstream(model, [take.text for take in group], length, min_new_tokens=length, **sampled_like(model))
 
 
-def captured(model, take, wrapped):
+def captured(model, take, wrapped, file):
     prompt, embeds = sequence_of(model, take)
     rows, columns, hidden, attention = slice(len(prompt) - 1, None), list(prompt.text_positions), [], []
     if wrapped is not None:
@@ -50,7 +46,9 @@ def captured(model, take, wrapped):
         output = model.lm(inputs_embeds=embeds[None], output_hidden_states=True, output_attentions=True)
         hidden = [layer[0, rows] for layer in output.hidden_states[1:]]
         attention = [layer[0, :, rows][..., columns] for layer in output.attentions]
-    return torch.stack(hidden).numpy()
+    file[f"{take.id}/attention"] = torch.stack(attention).numpy()
+    file[f"{take.id}/hidden"] = states = torch.stack(hidden).numpy()
+    return states
 
 
 def ranks(run, states):
@@ -78,58 +76,56 @@ def probes(run, states):
 
 
 def singular_values(run, model, takes, cut_after_window):
-    ratios, windows = [1.0], run.results.get("jacobian_windows", pd.DataFrame(columns=[*WINDOW, "q"]))
+    ratios, windows = [], run.results.get("jacobian_windows", pd.DataFrame(columns=[*WINDOW, "q"]))
     for row in windows[windows.q > 0].drop_duplicates(WINDOW).itertuples():
         prompt, embeds = sequence_of(model, takes[row.take_id])
         end = len(prompt) + row.anchor + 2 * row.lag_frames if cut_after_window else None
         q = whole_sequence_q(model, embeds[:end], len(prompt) - 1, row.anchor, row.lag_frames, row.cut_block)
         ratios.append(q / row.q)
-    return np.abs(np.array(ratios) - 1).max()
+    return np.median(np.abs(np.array(ratios) - 1)) if ratios else None
 
 
-def baseline(run, peers):
-    model, takes, seconds, checks = (
-        mi.load(run.study.model, "cpu").reader(),
-        run.generated_takes(),
-        Counter(),
-        [],
-    )
-    seconds["generate"] = timed(lambda: generated(model, list(takes.values()), peers))[0]
-    if run.speaks:
-        listener, ours = pipeline("automatic-speech-recognition", run.study.judge, device="cpu"), run.takes
-        seconds["voice and judge"], texts = timed(
-            lambda: [listener(mi.render(model, takes[t]))["text"] for t in ours.take_id]
-        )
-        counts = [
-            count_units(run.items[item], text).count_a for item, text in zip(ours.item_id, texts, strict=True)
-        ]
-        checks.append(f"same Count A on {(ours.count_a == counts).sum()} of {len(ours)}")
-    model.lm.set_attn_implementation("eager")
+def _inside(run, model, takes, path, peers):
+    """The capture and analyze stages, and how far their answers are from ours."""
     wrapped = NNsight(copy.deepcopy(model.stack)) if peers else None
-    with torch.no_grad():
-        seconds["capture"], states = timed(
-            lambda: {t: captured(model, takes[t], wrapped) for t in run.to_capture}
+    with torch.no_grad(), h5py.File(path, "w") as file:
+        capture = measured(lambda: {t: captured(model, takes[t], wrapped, file) for t in run.to_capture})
+    rank, probe = (measured(lambda work=work: work(run, capture.result)) for work in (ranks, probes))
+    q = measured(lambda: singular_values(run, model, takes, peers))
+    stages = {"capture": capture._replace(result=None), "analyze": in_all([rank, probe, q])}
+    return stages, rank.result, q.result
+
+
+def baselines(folder, out):
+    """Each way's stages, the paper's first; and which answers agree with ours."""
+    run, checks, shared = mi.Run(folder), {}, {}
+    takes, table = run.generated_takes(), run.takes
+    with quiet():
+        model = (loading := measured(lambda: mi.load(run.study.model, "cpu").reader())).result
+        ways = [
+            {
+                "load": loading._replace(result=None),
+                "generate": measured(lambda size=size: generated(model, takes.values(), size)),
+            }
+            for size in (1, BATCH)
+        ]
+    if run.speaks:  # the same code in both ways, so it is timed once
+        paths = {take_id: out / f"{take_id}.flac" for take_id in table.take_id}
+        shared["voice"] = measured(
+            lambda: [
+                soundfile.write(path, mi.render(model, takes[t]).clip(-1, 1), model.sample_rate)
+                for t, path in paths.items()
+            ]
         )
-    seconds["rank"], rank_error = timed(lambda: ranks(run, states))
-    seconds["probes"] = timed(lambda: probes(run, states))[0]
-    seconds["q"], q_error = timed(lambda: singular_values(run, model, takes, peers))
-    stages = ", ".join(f"{name} {value:.1f}" for name, value in seconds.items())
-    return seconds.total(), "; ".join(
-        [stages, *checks, f"ranks within {rank_error:.0e}, q within {q_error:.0e}"]
-    )
-
-
-def compare(model, **settings):
-    arms = {"families": ["word_rep", "control_word"], "q_cells": "headline", "seeds": [7], "device": "cpu"}
-    with tempfile.TemporaryDirectory() as folder, quiet():
-        ours, run = timed(lambda: mi.run(out=folder, model=model, **arms | settings))
-        say(f"{model}, {len(run.takes)} takes, {run.study.q_cells} q: ours {ours:.1f} s")
-        for name, peers, target in ("the paper's way", False, 10), ("batched generate and nnsight", True, 3):
-            theirs, detail = baseline(run, peers)
-            at_least(f"against {name} ({theirs:.1f} s: {detail})", theirs / ours, target)
-
-
-def main():
-    for cells in "all", "headline":
-        compare("demo-twin", templates=["t4", "t5", "t6"], counts=[3, 8, 16, 24], q_cells=cells)
-    compare(f"text:{SMOLLM}", templates=["t4", "t5", "t6"], counts=[12, 24])
+        shared["judge"] = measured(lambda: transcribed(paths.values(), run.study.judge))
+        checks = dict(
+            [same_count_a([run.items[x] for x in table.item_id], shared["judge"].result, table.count_a)]
+        )
+    model.lm.set_attn_implementation("eager")
+    for peers, way in enumerate(ways):
+        stages, rank_error, q_error = _inside(run, model, takes, out / "states.h5", peers)
+        way |= shared | stages
+        checks[f"ranks, within {rank_error:.0e}"] = rank_error < 1e-4
+        if q_error is not None:  # power iteration stops early, and so reads low
+            checks[f"q, within {q_error:.1%} at the median"] = q_error < 0.02
+    return ways, checks
