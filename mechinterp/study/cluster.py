@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 from mechinterp.backbones import needs
 from mechinterp.errors import UserError
+from mechinterp.study.process import collect_garbage_less
 from mechinterp.study.settings import Study
 from mechinterp.study.shards import Shard
 
@@ -18,6 +19,7 @@ _RETRIES = 3
 
 
 def _work(study: Study, out: Path, shard: Shard, home: str | None) -> UserError | None:
+    collect_garbage_less()
     if home:
         os.environ["HOME"] = home
     from mechinterp.study.pipeline import work

@@ -1,5 +1,6 @@
 """Every stage in turn. Each stage's libraries load only when it starts, so mistakes surface fast."""
 
+import gc
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -130,4 +131,5 @@ def run_many(
         work(opened := open_run(study, folder, part))
         runs.append(Run(folder, shard=opened.shard))
         del opened  # with its model, before the next one loads
+        gc.collect()
     return runs
