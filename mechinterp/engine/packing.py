@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 
-def _shared_with_previous(openings: Sequence[Float[Tensor, "position width"]]) -> list[int]:
+def shared_with_previous(openings: Sequence[Float[Tensor, "position width"]]) -> list[int]:
+    """How many of its first positions each has in common with the one before it."""
     padded = pad_sequence(list(openings), batch_first=True, padding_value=torch.nan)  # which equals nothing
     return [0, *(padded[1:] == padded[:-1]).all(2).cumprod(1).sum(1).tolist()]
 
@@ -27,7 +28,7 @@ class Packing:
         shareable: Sequence[int],
         order: Sequence[int],
     ) -> None:
-        shared = _shared_with_previous([sequences[i][: shareable[i]] for i in order])
+        shared = shared_with_previous([sequences[i][: shareable[i]] for i in order])
         places = np.zeros((len(sequences), max(map(len, sequences))), np.int64)
         own, size, previous = [], 0, order[0]
         for i, count in zip(order, shared, strict=True):

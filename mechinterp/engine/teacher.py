@@ -18,7 +18,7 @@ from mechinterp.engine import batching
 from mechinterp.engine.attention import Attended, attending_apart, attention_taps
 from mechinterp.engine.contexts import attends_plainly
 from mechinterp.engine.hooks import Hooks, Intervention
-from mechinterp.engine.packing import Packing
+from mechinterp.engine.packing import Packing, shared_with_previous
 from mechinterp.engine.points import OUTPUT, PATTERN, Point, checked_layers, point_of
 from mechinterp.errors import UserError, out_of_memory
 from mechinterp.take import Take
@@ -145,6 +145,13 @@ def _pass(
     return captures
 
 
+def _common_opening(model: Backbone, takes: Sequence[Take]) -> int:
+    """The positions that the first and last text share, and so most likely all between."""
+    if len(texts := sorted(take.text for take in takes)) < 2:
+        return 0
+    return shared_with_previous([model.prompt(text).embeds[:-1] for text in (texts[0], texts[-1])])[1]
+
+
 def teacher_force(
     model: Backbone,
     takes: Sequence[Take],
@@ -171,16 +178,18 @@ def teacher_force(
     row_bytes = [
         n * (per_position + 4 * heads * len(take.text)) for n, take in zip(lengths, takes, strict=True)
     ]
-    positions = _MAX_POSITIONS[model.device.type]
+    positions, common = _MAX_POSITIONS[model.device.type], _common_opening(model, takes)
     while order:
-        batch = next(batching.batches(model, order, row_bytes, max(1, positions // lengths[order[0]])))
+        # A shared opening is read once, though attention still spreads it over every row.
+        own = max(lengths[order[0]] - common, -(-lengths[order[0]] // 4))
+        batch = next(batching.batches(model, order, row_bytes, max(1, positions // own)))
         try:
             with steady_attention(), fast_linear(model.stack):
                 captures = _pass(model, {i: takes[i] for i in batch}, layers, attention_layers, edits, final)
         except torch.OutOfMemoryError:
             if len(batch) == 1:
                 raise out_of_memory(model.name) from None
-            positions = len(batch) // 2 * lengths[order[0]]
+            positions = len(batch) // 2 * own
             continue
         del order[: len(batch)]
         yield from captures

@@ -4,13 +4,14 @@ from typing import Any
 
 from mechinterp.errors import UserError
 from mechinterp.judge.hearing import hear
-from mechinterp.judge.pool import clip_mapper
 from mechinterp.store.audio import read_clip
 from mechinterp.study.progress import progress
 from mechinterp.study.run import Run, length_of, stage
 
 
 def _hear_all(run: Run, name: str, frames: dict[str, int]) -> None:
+    from mechinterp.judge.pool import clip_mapper  # with torch, which a finished stage does not need
+
     recogniser, wanted, method = run.judge(name), run.wanted, run.study.method
 
     def heard(take_id: str) -> tuple[str, dict[str, Any]]:
