@@ -80,8 +80,11 @@ def compare(name, frames, k, heard):
     ratios = [theirs_q / q for theirs_q, q in zip(theirs.result, ours.result, strict=True) if q]
     say(f"{name}, {frames} frames, 16 cells at one anchor: {ours}")
     against("whole-sequence power iteration", theirs, ours, 20)
-    # Power iteration stops early, and so reads low.
-    agree(f"its q, {min(ratios):.3f} to {max(ratios):.3f} of ours", 0.85 < min(ratios) <= max(ratios) < 1.02)
+    # Both are lower bounds, and power iteration stops early: a cell of its may be low, but none high.
+    spread = (
+        f"its q, {min(ratios):.3f} to {max(ratios):.3f} of ours, and {np.median(ratios):.3f} at the median"
+    )
+    agree(spread, np.median(ratios) > 0.98 and max(ratios) < 1.02)
 
 
 def main():

@@ -17,7 +17,8 @@ from torch.nn import functional
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from mechinterp.compute.device import free_bytes
-from mechinterp.compute.linear import fast_linear, joined_linear, replacing_forwards
+from mechinterp.compute.linear import fast_linear, joined_linear
+from mechinterp.compute.overrides import is_altered, replacing_forwards
 
 _FAMILIES = ("Llama", "Qwen2", "Qwen3", "Csm")
 _PARTS = {
@@ -32,24 +33,6 @@ _QWEN3_PARTS = dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), "{}RMSNor
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 # Joined weights are copies, made only if this many would fit. A GPU's memory is better spent on rows.
 _ROOM_FOR_COPIES = {"cpu": 2, "cuda": 6}
-
-
-def is_altered(modules: Iterable[nn.Module]) -> bool:
-    """Whether a user has hooked any of these, or given one a `forward` of its own."""
-    everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    return bool(everywhere) or any(
-        # transformers' own hooks lie idle while decoding.
-        not str(getattr(getattr(change, "func", change), "__module__", "")).startswith(
-            ("transformers.", "mechinterp.compute.")
-        )
-        for module in modules
-        for change in (
-            *module._forward_hooks.values(),
-            *module._forward_pre_hooks.values(),
-            vars(module).get("forward"),
-        )
-        if change is not None
-    )
 
 
 def _rms_norm(norm: Any) -> Callable[[Tensor], Tensor]:
@@ -69,14 +52,10 @@ class _Fused:
         self._attention, self._mlp, self._config = attention, block.mlp, config
         self._output, self._down = attention.o_proj, block.mlp.down_proj
         self._query_key_value, self._gate_up = (joined_linear(x, copy) for x in _joined_layers(block))
-        self._first_norm, self._second_norm = map(
-            _rms_norm, (block.input_layernorm, block.post_attention_layernorm)
-        )
-        self._heads, self._width = (
-            [config.num_attention_heads, config.num_key_value_heads],
-            attention.head_dim,
-        )
-        self._turned = sum(self._heads)
+        self._first_norm = _rms_norm(block.input_layernorm)
+        self._second_norm = _rms_norm(block.post_attention_layernorm)
+        self._heads = [config.num_attention_heads, config.num_key_value_heads]
+        self._width = attention.head_dim
         self._signs = self._output.weight.new_ones(self._width)
         self._signs[: self._width // 2] = -1
         self._head_gains = None
@@ -97,28 +76,20 @@ class _Fused:
         mlp: Callable[[Tensor], Tensor] | None = None,
         **_: Any,
     ) -> Float[Tensor, "item position width"]:
-        attention, (items, positions), (cosines, sines) = (
-            self._attention,
-            hidden_states.shape[:2],
-            position_embeddings,
-        )
-        projected = self._query_key_value(self._first_norm(hidden_states)).view(
-            items, positions, -1, self._width
-        )
-        pair, value = projected.transpose(1, 2).tensor_split([self._turned], 1)
+        attention, width, shape = self._attention, self._width, hidden_states.shape[:2]
+        projected = self._query_key_value(self._first_norm(hidden_states)).view(*shape, -1, width)
+        # The heads of the queries and the keys are normalised and turned together.
+        pair, value = projected.transpose(1, 2).tensor_split([sum(self._heads)], 1)
         if self._head_gains is not None:
-            pair = (
-                torch.rms_norm(pair, (self._width,), eps=attention.q_norm.variance_epsilon) * self._head_gains
-            )
-        pair = (pair * cosines[:, None]).addcmul_(
-            pair.roll(self._width // 2, -1), (sines * self._signs)[:, None]
-        )
+            pair = torch.rms_norm(pair, (width,), eps=attention.q_norm.variance_epsilon) * self._head_gains
+        cosines, sines = (x[:, None] for x in position_embeddings)
+        pair = (pair * cosines).addcmul_(pair.roll(width // 2, -1), sines * self._signs)
         query, key = pair.split_with_sizes(self._heads, 1)
         if past_key_values is not None:
             key, value = past_key_values.update(key, value, attention.layer_idx)
         attend = ALL_ATTENTION_FUNCTIONS[self._config._attn_implementation]
         mixed = attend(attention, query, key, value, attention_mask, scaling=attention.scaling)[0]
-        hidden_states = hidden_states + self._output(mixed.reshape(items, positions, -1))
+        hidden_states = hidden_states + self._output(mixed.reshape(*shape, -1))
         return hidden_states + (mlp or self._mlp)(self._second_norm(hidden_states))
 
 
@@ -128,9 +99,8 @@ def _can_fuse(block: Any) -> bool:
         return False
     parts = dict(block.named_modules())
     expected = {"": "{}DecoderLayer"} | _PARTS | (_QWEN3_PARTS if family == "Qwen3" else {})
-    if {name: type(part).__name__ for name, part in parts.items()} != {
-        name: x.format(family) for name, x in expected.items()
-    }:
+    kinds = {name: type(part).__name__ for name, part in parts.items()}
+    if kinds != {name: kind.format(family) for name, kind in expected.items()}:
         return False
     called = ("", "mlp", "mlp.down_proj", "self_attn.o_proj")
     return (
@@ -147,10 +117,8 @@ def _agrees(block: Any) -> bool:
     weight = block.input_layernorm.weight
     noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     # A small input, since the norms undo that and it would otherwise drown what the block adds.
-    x, angles = (
-        noise(2, 3, len(weight)).to(weight) / 100,
-        noise(2, 3, block.self_attn.head_dim // 2).tile(2).to(weight),
-    )
+    x = noise(2, 3, len(weight)).to(weight) / 100
+    angles = noise(2, 3, block.self_attn.head_dim // 2).tile(2).to(weight)
     rotary, fused = (angles.cos(), angles.sin()), _Fused(block, copy=False)
     plain = block(x, position_embeddings=rotary).float()
     if (fused.block(x, rotary, mlp=fused.mlp) - plain).norm() > _TOLERANCE[weight.dtype] * plain.norm():

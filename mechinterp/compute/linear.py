@@ -4,7 +4,7 @@ PyTorch sends float32 matrix products to MKL, which leaves half of an AMD core i
 weights on every decode step. oneDNN ships in the same wheel and does the same arithmetic.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 from transformers.pytorch_utils import Conv1D
 
 from mechinterp.compute.device import free_bytes
+from mechinterp.compute.overrides import replacing_forwards
 
 # Below this many weights, oneDNN's call overhead outweighs its faster kernel.
 MIN_WEIGHTS = 100_000
@@ -98,17 +99,6 @@ def _large_layers(modules: Iterable[nn.Module]) -> dict[Any, Float[Tensor, "outp
         and layer.weight.numel() >= MIN_WEIGHTS
         and onednn_applies(layer.weight)
     }
-
-
-@contextmanager
-def replacing_forwards(forwards: Mapping[nn.Module, Callable]) -> Iterator[None]:
-    try:
-        for module, forward in forwards.items():
-            vars(module)["forward"] = forward
-        yield
-    finally:
-        for module in forwards:
-            vars(module).pop("forward", None)
 
 
 @contextmanager

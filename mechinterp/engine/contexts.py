@@ -10,7 +10,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from mechinterp.backbones.protocol import Backbone
-from mechinterp.compute.fused_blocks import is_altered
+from mechinterp.compute.overrides import is_altered
 from mechinterp.engine import graphs
 from mechinterp.engine.attention import can_tap_attention
 from mechinterp.engine.hooks import Hooks
@@ -25,9 +25,8 @@ _verdicts: WeakKeyDictionary[nn.Module, dict[bool, bool]] = WeakKeyDictionary()
 
 def _trial(model: Backbone, context: Context, embeds: Float[Tensor, "position width"]) -> Tensor:
     """Two prompts of unequal length that open alike, for two steps."""
-    context.add(
-        [embeds, torch.cat([embeds[: len(embeds) // 3], embeds[-3:]])[: max(1, len(embeds) - 1)]], [1, 0]
-    )
+    shorter = torch.cat([embeds[: len(embeds) // 3], embeds[-3:]])[: max(1, len(embeds) - 1)]
+    context.add([embeds, shorter], [1, 0])
     steps = (embeds[[t % len(embeds), -1], None] for t in range(2))
     return torch.stack(
         [context.step(x, Hooks(model), [0, 1], [t, t]).float().clone() for t, x in enumerate(steps)]

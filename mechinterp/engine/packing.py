@@ -39,7 +39,7 @@ class Packing:
             places[i, length:] = places[i, length - 1]
             own.append(np.stack([np.full(length - count, i), np.arange(count, length)]))
             previous = i
-        self._sequences, self._order, self._shared, self._starts = sequences, order, shared, places
+        self._sequences, self._order, self._shared, self._host_places = sequences, order, shared, places
         self._sites = torch.from_numpy(np.concatenate(own, 1))  # each place's item and position
         self._places = torch.from_numpy(places).to(sequences[0].device)
         self._items, self._positions = self._sites.to(self._places.device)
@@ -57,7 +57,7 @@ class Packing:
 
     def span(self, item: int, positions: slice) -> slice:
         """The places of some positions that the item does not share."""
-        start = int(self._starts[item, positions.start])
+        start = int(self._host_places[item, positions.start])
         return slice(start, start + positions.stop - positions.start)
 
     def packed(self, labels: Int[Tensor, "item position"]) -> Int[Tensor, "1 place"]:

@@ -92,9 +92,8 @@ class SlotContext:
             self._stores[module] = [self._new_store(key), self._new_store(value)]
         for store, new in zip(self._stores[module], (key, value), strict=True):
             store[slots, :, : new.shape[2]] = new[sources]
-            new.nan_to_num_(
-                0, 0, 0
-            )  # the store keeps it for its own row; here it would reach shared openings
+            # The store keeps a NaN for its own row. Here it would reach the openings that others share.
+            new.nan_to_num_(0, 0, 0)
         mixed = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
         return packing.gathered(mixed)
 

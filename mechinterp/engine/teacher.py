@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mechinterp.backbones.protocol import Backbone, Prompt
 from mechinterp.compute.device import steady_attention
-from mechinterp.compute.fused_blocks import is_altered
 from mechinterp.compute.linear import fast_linear
+from mechinterp.compute.overrides import is_altered
 from mechinterp.engine import batching
 from mechinterp.engine.attention import Attended, attending_apart, attention_taps
 from mechinterp.engine.contexts import attends_plainly
