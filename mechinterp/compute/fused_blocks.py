@@ -73,7 +73,6 @@ class _Fused:
         position_embeddings: tuple[Tensor, Tensor],
         attention_mask: Tensor | None = None,
         past_key_values: Any = None,
-        mlp: Callable[[Tensor], Tensor] | None = None,
         **_: Any,
     ) -> Float[Tensor, "item position width"]:
         attention, width, shape = self._attention, self._width, hidden_states.shape[:2]
@@ -90,7 +89,7 @@ class _Fused:
         attend = ALL_ATTENTION_FUNCTIONS[self._config._attn_implementation]
         mixed = attend(attention, query, key, value, attention_mask, scaling=attention.scaling)[0]
         hidden_states = hidden_states + self._output(mixed.reshape(*shape, -1))
-        return hidden_states + (mlp or self._mlp)(self._second_norm(hidden_states))
+        return hidden_states + self._mlp(self._second_norm(hidden_states))
 
 
 def _can_fuse(block: Any) -> bool:
@@ -121,7 +120,9 @@ def _agrees(block: Any) -> bool:
     angles = noise(2, 3, block.self_attn.head_dim // 2).tile(2).to(weight)
     rotary, fused = (angles.cos(), angles.sin()), _Fused(block, copy=False)
     plain = block(x, position_embeddings=rotary).float()
-    if (fused.block(x, rotary, mlp=fused.mlp) - plain).norm() > _TOLERANCE[weight.dtype] * plain.norm():
+    with replacing_forwards({block.mlp: fused.mlp}):
+        difference = fused.block(x, rotary) - plain
+    if difference.norm() > _TOLERANCE[weight.dtype] * plain.norm():
         warnings.warn(
             f"A fused {type(block).__name__} differs from the plain one, so it is not used.", stacklevel=2
         )
