@@ -16,9 +16,9 @@ from mechinterp.judge import SMALL_JUDGE
 ITEMS = mi.items()
 
 
-def both(label, call, *line, limit=None):
+def both(label, call, *line, limit=None, statuses=(0,)):
     """The command's output and the call's result. The call is timed once its libraries have loaded."""
-    typed, called = command(*line, statuses=(0, 1)), measured(call, 2)
+    typed, called = command(*line, statuses=statuses), measured(call, 2)
     say(f"{label}: Python {called}; command {typed}")
     if limit:
         at_most("the command", typed.seconds, limit, " s")
@@ -54,7 +54,9 @@ def tables(folder, count):
     repeated = takes.family == "word_rep"
     agree("its counts and ours", takes["count"][repeated].equals(script.result[repeated]))
     agree("both interfaces", pd.read_csv(io.StringIO(printed))["count"].equals(takes["count"]))
-    printed, tests = both(f"gate, {count:,} a side", lambda: mi.gate(old, new), "gate", old, new, "--json")
+    printed, tests = both(
+        f"gate, {count:,} a side", lambda: mi.gate(old, new), "gate", old, new, "--json", statuses=(0, 1)
+    )
     agree("both interfaces", np.allclose(pd.DataFrame(json.loads(printed)["tests"]).p_value, tests.p_value))
     many = write_transcripts(folder / "many.csv", count, 6)
     line = "panel", many, "--no-bayes", "--json"
