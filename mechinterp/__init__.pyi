@@ -10,6 +10,7 @@ from .backbones.protocol import Prompt as Prompt
 from .backbones.protocol import Synthesiser as Synthesiser
 from .backbones.registry import catalogue as catalogue
 from .backbones.registry import load as load
+from .compute.fast_paths import fast_paths as fast_paths
 from .engine.edits import knock_out as knock_out
 from .engine.edits import patch as patch
 from .engine.edits import steer as steer
