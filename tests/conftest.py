@@ -1,5 +1,6 @@
 import pytest
 import torch
+from huggingface_hub import constants
 
 import mechinterp as mi
 from mechinterp.judge import SMALL_JUDGE
@@ -12,6 +13,15 @@ DEVICES = [
     "cpu",
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
 ]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Runs note where their checkpoints are in the user's cache. The Hub's cache stays where it is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")

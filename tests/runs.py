@@ -2,12 +2,16 @@
 
 import json
 import os
+import re
+import resource
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
+import pytest
 import soundfile
 
 import mechinterp as mi
@@ -98,3 +102,72 @@ QUIET_CHROMIUM = [
     "--mute-audio",
     "--host-resolver-rules=MAP * ~NOTFOUND",
 ]
+
+
+@contextmanager
+def no_room_past(size):
+    """The system itself refuses to grow any file past `size`, as on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def assert_consistent(folder):
+    """Every count, rate and gap in a run's files and report, worked out again from takes.csv alone."""
+    takes = pd.read_csv(folder / "takes.csv", index_col="take_id")
+    tables = {path.stem: pd.read_csv(path) for path in folder.glob("results/*.csv")}
+    summary, page = (
+        json.loads((folder / "results/summary.json").read_text()),
+        (folder / "report.html").read_text(),
+    )
+    method, headline = summary["method"], summary["behavior"]
+    error, failed = takes["count"] - takes.expected, takes.hit_cap | takes.degenerate
+    assert (error[takes.exact | (takes.outcome == "correct")] == 0).all()
+    assert (error[takes.outcome == "overcount"] > 0).all() and (
+        error[takes.outcome == "undercount"] < 0
+    ).all()
+    if method == "default":
+        assert takes.exact.equals(takes.outcome == "correct")
+        copies = pd.read_csv(folder / "copies.csv").groupby("take_id").size()
+        assert copies.to_dict() == takes["count"][takes["count"] > 0].to_dict()
+
+    kept = takes[~failed] if method == "paper" else takes
+    arms = kept[kept.k >= 6].groupby("family").exact.agg(["sum", "size", "mean"])
+    cells = [*arms.loc["word_rep", ["sum", "size"]], *arms.loc["control_word", ["sum", "size"]]]
+    gap = pytest.approx(100 * (arms["mean"].control_word - arms["mean"].word_rep))
+    assert [
+        headline[name] for name in ("repeated_exact", "repeated_n", "control_exact", "control_n")
+    ] == cells
+    assert "{:.0f} of {:.0f} repeated takes and {:.0f} of {:.0f} controls".format(*cells) in page
+    assert (headline["hit_cap"], headline["takes"]) == (takes.hit_cap.sum(), len(takes))
+    assert headline["gap"] == gap
+    for name in ("gaps", "rules"):
+        gaps = tables[name].groupby("method").gap.first()
+        assert (gaps[method], gaps["paper"]) == (gap, pytest.approx(headline["paper_gap"]))
+    exclusions = tables["exclusions"].dropna()
+    assert exclusions.gap_if_applied.where(exclusions.applied, exclusions.gap_if_lifted).tolist() == [gap] * 4
+    rates = kept.groupby(["family", "k"]).agg(
+        n=("exact", "size"), exact=("exact", "sum"), median_count=("count", "median")
+    )
+    pd.testing.assert_frame_equal(tables["behavior"].set_index(["family", "k"])[rates.columns], rates)
+    assert (
+        tables["outcomes"].set_index(["family", "outcome"]).n.to_dict()
+        == takes.groupby(["family", "outcome"]).size().to_dict()
+    )
+    for name, table in tables.items():
+        for column in {"outcome", "count", "k", "frames"} & set(table) if "take_id" in table else ():
+            assert table[column].tolist() == takes[column][table.take_id].tolist(), (name, column)
+
+    shown = (
+        pd.DataFrame(json.loads(re.search(r'id="take-data">(.*?)</script>', page)[1]))
+        .set_index("id")
+        .loc[takes.index]
+    )
+    assert (shown["count"].tolist(), (shown.outcome == "exact").tolist()) == (
+        takes["count"].tolist(),
+        takes.exact.tolist(),
+    )
+    assert (error[shown.outcome == "too many"] > 0).all() and (error[shown.outcome == "too few"] < 0).all()

@@ -38,8 +38,11 @@ def test_the_extension_recovers_each_arms_horizon():
 
 
 def test_k_star_stops_at_the_first_failure_unless_the_papers_way():
-    rows = table([take(i, exact=i.k not in (4, 24, 32), duration_ratio=1.0) for i in WORD_ITEMS])
-    assert [horizon.k_star(rows, method).k_star[0] for method in ("default", "paper")] == [3, 16]
+    takes = [take(i, exact=i.k not in (4, 24, 32), duration_ratio=1.0) for i in WORD_ITEMS]
+    assert [horizon.k_star(table(takes, method), method).k_star[0] for method in ("default", "paper")] == [
+        3,
+        16,
+    ]
 
 
 def test_exclusions_are_counted_in_order_and_our_default_keeps_them_as_failures():
@@ -50,11 +53,19 @@ def test_exclusions_are_counted_in_order_and_our_default_keeps_them_as_failures(
             return {"hit_cap": True, "rms": 0.0 if item.k == 32 else 0.1}
         return {}
 
-    result = behavior(table([take(i, s, **spoil(i)) for i in WORD_ITEMS for s in range(3)]), "default")
-    exclusions = result.tables["exclusions"].set_index("exclusion")
-    assert exclusions.repeated_removed.tolist() == [0, 3, 18, 15, 36]
-    assert exclusions.control_removed.tolist() == [0, 0, 18, 0, 18]
-    assert exclusions.gap_if_lifted.tolist()[1:4] == pytest.approx([0, -100 * 15 / 108, 0])
+    takes = [take(i, s, **spoil(i)) for i in WORD_ITEMS for s in range(3)]
+    result, papers = (behavior(table(takes, method), method) for method in ("default", "paper"))
+    ours, theirs = result.tables["exclusions"], papers.tables["exclusions"]
+    for exclusions in (ours, theirs):
+        assert exclusions.repeated_removed.tolist() == [0, 3, 18, 15, 36]
+        assert exclusions.control_removed.tolist() == [0, 0, 18, 0, 18]
+    assert (ours.applied.tolist(), theirs.applied.all()) == ([True] + [False] * 4, True)
+    assert theirs.gap_if_lifted.tolist()[1:4] == pytest.approx([0, -100 * 15 / 108, 0])
+    headline = 100 * (93 - 90) / 108
+    assert ours.gap_if_lifted.tolist()[1:] == pytest.approx([headline] * 4)
+    assert ours.gap_if_applied.tolist() == pytest.approx(
+        [headline, 100 * (93 / 108 - 90 / 105), 100 * (1 - 72 / 90), 100 * (93 / 108 - 1), 0]
+    )
     summary = result.summary["behavior"]
     assert (summary["paper_gap"], summary["repeated_exact"], summary["repeated_n"]) == (0, 90, 108)
     assert summary["words_missing_from_transcripts"] == ["hmm"]
@@ -162,6 +173,8 @@ def test_the_gate_counts_silence_and_loops_as_failures_and_wants_every_item():
     looping = table([take(item, hit_cap=item.k == 32) for item in WORD_ITEMS])
     assert not gate(good, good).worse.any()
     assert gate(good, good).smallest_detectable_drop.min() > 5
+    assert gate(good[:14], good[:14]).smallest_detectable_drop.max() <= 100
+    assert gate(good.assign(exact=good.k == 1), good).smallest_detectable_drop.isna().all()
     assert gate(good, looping).worse.any()
     assert not gate(looping, good).worse.any()
     with pytest.raises(mi.UserError, match="lacks 12 of the baseline's items"):

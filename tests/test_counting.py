@@ -5,9 +5,11 @@ import pandas as pd
 import pytest
 
 import mechinterp as mi
+from mechinterp.errors import METHODS
 from mechinterp.judge.counts import count_units
 from mechinterp.judge.labels import duration_fit
 from mechinterp.judge.normalise import paper_words_of, words_of
+from mechinterp.judge.scoring import score_takes, scored_by
 from tests.synthetic import ITEMS, table, take
 
 PUBLISHED_ROWS = Path(__file__).parents[2] / "shared" / "data" / "published_rows.csv"
@@ -62,7 +64,8 @@ def test_count_b_matches_the_published_example():
             take(f"wr_far_t3_k{k:02d}", s, duration_s=d)
             for k, each in durations.items()
             for s, d in enumerate(each)
-        ]
+        ],
+        "paper",
     )
     a, b = duration_fit(rows)
     assert (a[0], b[0]) == pytest.approx((3.0667, 0.4), abs=1e-4)
@@ -82,25 +85,41 @@ def test_count_b_falls_back_to_the_family_and_counts_targets_in_twisters():
 
 
 @pytest.mark.parametrize(
-    ("columns", "outcome", "exact"),
+    ("columns", "outcome", "papers"),
     [
-        ({"rms": 0.0005}, "empty", False),
-        ({"duration_s": 0.2}, "empty", False),
-        ({"spectral_flatness": 0.4}, "degenerate", False),
-        ({"transcript": " "}, "degenerate", False),
-        ({"duration_ratio": 1.45}, "correct", True),
-        ({"duration_ratio": 1.0, "hit_cap": True}, "correct", False),
-        ({"duration_ratio": 1.61}, "loop", True),
-        ({"transcript": "far " * 9, "duration_ratio": 0.5}, "overcount", False),
-        ({"duration_ratio": 0.69}, "truncation", True),
-        ({"transcript": "far"}, "undercount", False),
-        ({"duration_ratio": 1.5}, "miscount", True),
-        ({}, "miscount", True),
+        ({"rms": 0.0}, "empty", "empty"),
+        ({"rms": 0.0005}, "correct", "empty"),
+        ({"duration_s": 0.2}, "empty", "empty"),
+        ({"spectral_flatness": 0.4}, "degenerate", "degenerate"),
+        ({"transcript": " "}, "degenerate", "degenerate"),
+        ({"duration_ratio": 1.45}, "correct", "correct"),
+        ({"duration_ratio": 1.0, "hit_cap": True}, "loop", "correct"),
+        ({"duration_ratio": 1.61}, "correct", "loop"),
+        ({"transcript": "far " * 9, "duration_ratio": 0.5}, "overcount", "overcount"),
+        ({"duration_ratio": 0.69}, "correct", "truncation"),
+        ({"transcript": "far"}, "undercount", "undercount"),
+        ({"duration_ratio": 1.5}, "correct", "miscount"),
+        ({}, "correct", "miscount"),
+        ({"transcript": "fur " * 8, "words": [("far",)] * 8}, "correct", "undercount"),
+        ({"transcript": "far " * 7, "words": [("far",)] * 9}, "overcount", "undercount"),
     ],
 )
-def test_outcome_labels_and_default_exactness(columns, outcome, exact):
-    row = table([take("wr_far_t3_k08", **columns)]).iloc[0]
-    assert (row.outcome, row.exact, row.audio_checked) == (outcome, exact, False)
+def test_outcome_labels_follow_the_method(columns, outcome, papers):
+    ours, theirs = (table([take("wr_far_t3_k08", **columns)], method).iloc[0] for method in METHODS)
+    assert (ours.outcome, ours.exact, ours.audio_checked) == (outcome, outcome == "correct", False)
+    assert (theirs.outcome, theirs["count"], theirs.exact) == (papers, theirs.count_a, theirs.exact_a)
+
+
+def test_a_table_goes_from_one_scoring_to_the_other_and_back():
+    item = ITEMS["ct_blue_t4_k08"]
+    takes = [
+        take(item, transcript=item.text + " green"),
+        take(item, 1, transcript=" ".join(item.units[::-1])),
+    ]
+    ours, theirs = (score_takes(takes, ITEMS, method) for method in METHODS)
+    assert (ours.outcome.tolist(), theirs.exact.tolist()) == (["overcount", "miscount"], [True, False])
+    pd.testing.assert_frame_equal(scored_by(theirs, "default"), ours)
+    pd.testing.assert_frame_equal(scored_by(ours, "paper"), theirs)
 
 
 def test_counts_obey_their_bounds_on_random_transcripts():
@@ -118,7 +137,7 @@ def test_counts_obey_their_bounds_on_random_transcripts():
 
 @pytest.mark.skipif(not PUBLISHED_ROWS.exists(), reason="the published rows are not beside this checkout")
 def test_every_published_row_gets_its_published_count_and_label():
-    published, ours = pd.read_csv(PUBLISHED_ROWS), mi.score(PUBLISHED_ROWS)
+    published, ours = pd.read_csv(PUBLISHED_ROWS), mi.score(PUBLISHED_ROWS, method="paper")
     for column in ("expected", "count_a", "outcome"):
         assert ours[column].tolist() == published[column].tolist()
-    assert ours["count"][ours.exact_a & (ours["count"] != ours.expected)].tolist() == [33, 39]
+    assert ours.default_count[ours.exact & (ours.default_count != ours.expected)].tolist() == [33, 39]

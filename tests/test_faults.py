@@ -21,7 +21,7 @@ import mechinterp as mi
 from mechinterp.judge.ctc import CtcRecogniser
 from mechinterp.store.tables import MAX_FILE_BYTES
 from mechinterp.study import pipeline
-from tests.runs import SMALL, assert_same_run, start, work_files, write_flow_recipe
+from tests.runs import SMALL, assert_same_run, no_room_past, start, work_files, write_flow_recipe
 
 
 def test_kills_and_ctrl_c_lose_nothing_and_resuming_gives_the_unbroken_run(many_batches, tmp_path):
@@ -44,17 +44,6 @@ def test_kills_and_ctrl_c_lose_nothing_and_resuming_gives_the_unbroken_run(many_
     assert kept.items() <= work_files(tmp_path).items()
     assert not list(tmp_path.rglob("*.partial"))
     assert_same_run(tmp_path, unbroken)
-
-
-@contextmanager
-def no_room_past(size):
-    """The system itself refuses to grow any file past `size`, as on a full disk."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def test_a_full_disk_at_each_stage_is_one_error_and_leaves_nothing_half_written(tiny_judge, tmp_path, capsys):

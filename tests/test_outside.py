@@ -6,10 +6,11 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import soundfile
 
 import mechinterp as mi
 from mechinterp.store.tables import as_csv, read_result
-from tests.synthetic import WORD_ITEMS, take, with_rates
+from tests.synthetic import WORD_ITEMS, table, take, with_rates
 
 CLEAN = 'item_id,transcript,seed,duration_s\nwr_very_t1_k02,"very, very big",0,1.5\nwr_no_t2_k01,NA,1,2.25\n'
 
@@ -137,3 +138,81 @@ def test_light_commands_never_import_torch(tmp_path, command):
     }
     assert "typer" in imported
     assert not imported & {"torch", "transformers", "matplotlib"}
+
+
+def own_items(tmp_path, name, text):
+    rows = "".join(f"u{i},{text},very,big far,2 6 8\n" for i in range(3))
+    (path := tmp_path / f"{name}.stimuli.csv").write_text("template,text,target,fillers,counts\n" + rows)
+    said = [(item.id, item.text) for item in mi.items(stimuli=path)]
+    table = scored(tmp_path, pd.DataFrame(said, columns=["item_id", "transcript"]).to_csv(), stimuli=path)
+    (tmp_path / f"{name}.csv").write_text(as_csv(table))
+    return path, table
+
+
+def test_a_tables_own_text_must_match_its_item(tmp_path, cli):
+    (_, before), (edited, after) = (
+        own_items(tmp_path, "old", "It was {}."),
+        own_items(tmp_path, "new", "A {} day."),
+    )
+    status, _, error = cli("gate", tmp_path / "old.csv", tmp_path / "new.csv", "--stimuli", edited)
+    assert (status, "the text of wr_very_u0_k02 is 'It was very very.' here" in error) == (2, True)
+    for compare in (lambda: mi.gate(before, after), lambda: mi.panel([before, after.assign(model="new")])):
+        with pytest.raises(mi.UserError, match=r"The item wr_very_u0_k02 is 'It was very very.'"):
+            compare()
+    assert scored(
+        tmp_path, "item_id,text,transcript\nwr_no_t2_k01,SHE  said no to the offer and then left the room.,no"
+    ).exact.all()
+
+
+def test_files_of_one_name_are_two_checkpoints(tmp_path):
+    for seed, name in enumerate("ab"):
+        (tmp_path / name).mkdir()
+        takes = pd.DataFrame([take(i, seed, name == "a" or i.family != "word_rep") for i in WORD_ITEMS])
+        takes[["item_id", "transcript", "seed"]].to_csv(tmp_path / name / "out.csv")
+    checkpoints = mi.panel(sorted(tmp_path.glob("*/out.csv")), bayes=False).tables["checkpoints"]
+    assert checkpoints.set_index("model").gap.to_dict() == {"a/out": 0, "b/out": 100}
+
+
+def by_sound(**columns):
+    return table([take(i, words=[(unit,) for unit in i.units], **columns) for i in WORD_ITEMS])
+
+
+def test_counts_by_sound_and_by_transcript_or_by_two_judges_never_pool():
+    heard, written = by_sound(judge="one"), table([take(item, model="other") for item in WORD_ITEMS])
+    mixed = pd.concat([heard[:50], written[50:].assign(model="m")])
+    for compare in (
+        lambda: mi.panel([heard, written]),
+        lambda: mi.gate(heard, written),
+        lambda: mi.gate(mixed, mixed),
+    ):
+        with pytest.raises(mi.UserError, match=r"counted by sound, and takes of .* from transcripts"):
+            compare()
+    assert mi.panel([heard, written], "paper", bayes=False).summary["panel"]["checkpoints"] == 2
+    with pytest.raises(mi.UserError, match="judged by one, and takes of m by two"):
+        mi.panel([heard, by_sound(judge="two").assign(seed=1)])
+
+
+def test_a_correction_to_a_scored_table_is_honoured_or_refused(tmp_path):
+    def corrected(rows, **cells):
+        return scored(tmp_path, as_csv(rows.query("item_id == 'wr_far_t3_k02'").assign(**cells)))["count"][0]
+
+    heard, written = by_sound(), table([take(item) for item in WORD_ITEMS])
+    assert (
+        corrected(written, transcript="far far far")
+        == corrected(heard, transcript="far far far", heard="far far far")
+        == 3
+    )
+    assert corrected(heard, heard="far") == 1
+    with pytest.raises(mi.UserError, match="line 2: the transcript of wr_far_t3_k02 has been changed"):
+        corrected(heard, transcript="far far far")
+    for cells in ({"count": 3}, {"exact": False}):
+        with pytest.raises(mi.UserError, match="count and exact do not follow"):
+            corrected(heard, **cells)
+
+
+def test_any_ending_after_an_at_sign_is_a_condition(say, tiny_judge, tmp_path):
+    for name in ("wr_very_t1_k02", "wr_very_t1_k02@gredy"):
+        soundfile.write(tmp_path / f"{name}.wav", say(["very"]), 16_000)
+    takes = mi.score(tmp_path, tiny_judge)
+    assert takes[["condition", "seed"]].to_numpy().tolist() == [["", 0], ["gredy", 0]]
+    assert tiny_judge not in as_csv(takes)

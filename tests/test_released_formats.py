@@ -1,5 +1,6 @@
 """Folders of each released format. Never regenerate these: they stand for users' stored work."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -89,3 +90,34 @@ def test_flow_results_open_and_export(project):
     assert "relative_update" in mi.figure_tables(project / "diagnosis")
     with mi.open_states(project / "diagnosis") as states:
         assert [states[take_id].hidden.shape[0] for take_id in states] == [4] * 14
+
+
+def test_a_flow_evaluation_resumes_after_its_project_has_moved(project):
+    work, stored = (
+        contents(project / "evaluation", "audio", "scores"),
+        project / "evaluation" / "flow_scores.csv",
+    )
+    before = pd.read_csv(stored)
+    mi.evaluate_flow(project / "model", project / "speech" / "list.csv", project / "evaluation", 2, 0)
+    assert contents(project / "evaluation", "audio", "scores") == work
+    pd.testing.assert_frame_equal(pd.read_csv(stored), before)
+
+
+def test_a_quiet_take_keeps_the_count_that_it_was_given(project):
+    (path,) = (project / "run").glob("heard/*/*.json")
+    heard = json.loads(path.read_text())
+    heard["wr_blue_t4_k02_s0"]["rms"] = 0.0005
+    path.write_text(json.dumps(heard))
+    assert mi.Run(project / "run").takes[["count", "outcome"]].iloc[0].tolist() == [0, "empty"]
+
+
+def test_its_results_are_refused_once_its_settings_change(project):
+    mi.prepare(project / "run", q_windows="words")
+    assert mi.Run(project / "run").results.keys() == {"patching", "patching_doses", "patching_runs"}
+
+
+def test_its_states_file_takes_more_takes(project, demo):
+    (path,) = (project / "run").glob("states/*.h5")
+    mi.record(demo, mi.Take("mine", "very", [1, 2, 3]), path, [3], [3])
+    with mi.open_states(path) as states:
+        assert (len(states), states["mine"].hidden.shape) == (5, (1, 3, 128))

@@ -116,7 +116,7 @@ def test_a_partial_run_says_what_is_missing(finished, tmp_path, cli, visit):
         "24 of 48 takes are not synthesised",
         "not judged",
         "not captured",
-        "No results yet for: Patching",
+        "No results yet for: Counting, Effective rank, Patching",
         "settings have changed",
     ):
         assert line in page.inner_text("#missing")
@@ -178,10 +178,9 @@ def test_export_writes_each_format_at_each_width_with_its_table(finished, panel_
     (tmp_path / "q_cells.csv").rename(tmp_path / "mine.csv")
     (tmp_path / "forest-page.svg").write_text("edited")
     mi.export_figures(finished, tmp_path, "svg", "column")
-    assert [path.name for path in (*tmp_path.glob("forest*"), *tmp_path.glob("mine*"))] == [
-        "forest-page.svg",
-        "mine.csv",
-    ]
+    assert len([*tmp_path.glob("forest*"), *tmp_path.glob("mine*")]) == 2 * 3 + 1 + 1
+    assert (tmp_path / "forest-page.svg").read_text() == "edited"
+    assert "from an export of other results" in cli("figures", finished.path, "--out", tmp_path)[2]
     assert "Did you mean 'pdf'" in cli("figures", finished.path, "--format", "pdff")[2]
     written = mi.export_figures([finished, panel_csv], tmp_path / "both", "svg", "column")
     assert {

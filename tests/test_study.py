@@ -198,6 +198,14 @@ def test_the_panel_pools_runs_and_their_states(finished, tmp_path):
     gaps = [run.summary["rank"]["gap"] for run in (finished, twin)]
     assert result.summary["capacity"]["mean"] == pytest.approx(np.mean(gaps))
     assert result.tables["inside"].repeated_q.notna().all()
+    for name in ("retention", "late_minus_early"):
+        own = np.array([run.summary["probe"]["control"][name] for run in (finished, twin)], float)
+        np.testing.assert_array_equal(result.tables["inside"][f"control_{name}"], own)
+    namesake = mi.run(twin.path, name="demo", analyses=["behavior"])
+    apart = mi.panel([finished, namesake], bayes=False).tables["checkpoints"]
+    assert apart.set_index("model").gap.to_dict() == {
+        f"demo ({run.path.name})": run.summary["behavior"]["gap"] for run in (finished, namesake)
+    }
     assert result.tables["checkpoints"].gap[0] == finished.summary["behavior"]["gap"]
 
 

@@ -52,8 +52,8 @@ def further_measures(takes: pd.DataFrame, method: str) -> Result:
     """What a run and a panel both report: exclusions, horizons, further arms and ablations."""
     rows = baseline(takes)
     tables = {
-        "exclusions": exclusion_table(takes),
-        "rules": rule_gaps(takes),
+        "exclusions": exclusion_table(takes, method),
+        "rules": rule_gaps(takes, method),
         "outcomes": rows.groupby(["model", "family", "outcome"]).size().reset_index(name="n"),
         "k_star": horizon.k_star(rows, method),
         "horizon": horizon.horizon_fits(rows, method),

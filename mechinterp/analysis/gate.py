@@ -1,5 +1,6 @@
 """Did counting get worse than in a baseline run, beyond sampling noise?"""
 
+import numpy as np
 import pandas as pd
 
 from mechinterp.analysis.selection import MIN_K
@@ -51,6 +52,7 @@ def gate(baseline: pd.DataFrame, candidate: pd.DataFrame, alpha: float = 0.05) -
     for scope, rows in scopes.items():
         change = rows.after - rows.rate
         p_value = min(1.0, len(scopes) * sign_flip_p_below(change))
+        smallest = detectable_drop(change, alpha / len(scopes))
         table.append(
             {
                 "scope": scope,
@@ -59,7 +61,8 @@ def gate(baseline: pd.DataFrame, candidate: pd.DataFrame, alpha: float = 0.05) -
                 "candidate": 100 * rows.after.mean(),
                 "change": 100 * change.mean(),
                 "p_value": p_value,
-                "smallest_detectable_drop": 100 * detectable_drop(change, alpha / len(scopes)),
+                # Nothing can fall by more than it has.
+                "smallest_detectable_drop": 100 * smallest if smallest <= rows.rate.mean() else np.nan,
                 "worse": p_value < alpha,
             }
         )

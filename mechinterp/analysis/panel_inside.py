@@ -7,18 +7,21 @@ import pandas as pd
 
 from mechinterp.analysis.flatness import correlations
 from mechinterp.analysis.result import Result
-from mechinterp.stats.intervals import bootstrap_mean, t_interval
+from mechinterp.analysis.selection import ARMS
+from mechinterp.stats.intervals import Estimate, bootstrap_mean, t_interval
 from mechinterp.stats.tests import sign_test
 
 
-def _row(run: Result, method: str) -> dict[str, float]:
+def _row(run: Result) -> dict[str, float]:
     rank, probes, q = (run.summary.get(name, {}) for name in ("rank", "probe", "jacobian"))
-    kept = "retention" if method == "paper" else "late_minus_early"
     values = {
         "capacity_gap": rank.get("gap"),
         "window_frames": rank.get("window_frames"),
-        "repeated_retention": probes.get("repeated", {}).get(kept),
-        "control_retention": probes.get("control", {}).get(kept),
+        **{
+            f"{arm}_{name}": probes.get(arm, {}).get(name)
+            for name in ("retention", "late_minus_early")
+            for arm in ARMS
+        },
         "repeated_q": q.get("repeated"),
         "repeated_q_low": q.get("low"),
         "control_q": q.get("control"),
@@ -38,7 +41,7 @@ def _across(values: pd.Series, method: str, claim: str) -> dict:
 
 def panel_inside(runs: Mapping[str, Result], method: str) -> Result:
     """`runs` holds each checkpoint's own results, all made by `method`."""
-    table = pd.DataFrame({"model": model, **_row(run, method)} for model, run in runs.items())
+    table = pd.DataFrame({"model": model, **_row(run)} for model, run in runs.items())
     result = Result(
         {"inside": table},
         {
@@ -46,13 +49,17 @@ def panel_inside(runs: Mapping[str, Result], method: str) -> Result:
             "retention": _across(
                 table.control_retention - table.repeated_retention, method, "controls retain more"
             ),
+            "late_minus_early": _across(
+                table.control_late_minus_early - table.repeated_late_minus_early,
+                method,
+                "controls lose less R² from early to late",
+            ),
             "q": _across(np.log(table.repeated_q / table.control_q), method, "q is higher on repeated text"),
         },
     )
     if method != "paper" and table.window_frames.nunique() > 1:
-        result.summary["capacity"]["reason"] = (
-            "the rank windows differ in length, so trust the signs over the mean"
-        )
+        unlike = Estimate(reason="the rank windows differ in length, so the gaps have no mean")
+        result.summary["capacity"] |= unlike.named("mean")
     if takes := [
         run.tables["flatness_takes"].assign(model=m)
         for m, run in runs.items()

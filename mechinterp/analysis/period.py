@@ -96,8 +96,8 @@ def period_ladder(takes: pd.DataFrame, method: str) -> Result:
     if why := _why_no_ratio(deficit, method):
         ratio, verdict, odd = np.nan, why, why
     rules = [
-        {"rule": rule, "deficit_ratio": _deficit_ratio(part, unit)}
-        for rule, part, unit in under_each_rule(takes)
+        rule | {"deficit_ratio": _deficit_ratio(part, unit)}
+        for rule, part, unit in under_each_rule(takes, method)
     ]
     summary = {"deficit_ratio": ratio, "verdict": verdict, "odd_periods": odd}
     return Result({"period": pd.DataFrame(table), "period_rules": pd.DataFrame(rules)}, summary)

@@ -1,54 +1,64 @@
 """How far the gap depends on the scoring rule, the exclusions and the judge."""
 
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from mechinterp.analysis.gaps import aggregated_gap, gap_row
+from mechinterp.analysis.gaps import aggregated_gap, exact_gap, gap_row
 from mechinterp.analysis.selection import EXCLUSIONS, baseline, counted, word_arms
 from mechinterp.stimuli import CONTROL, REPEATED
 
 
-def under_each_rule(takes: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame, str]]:
-    """The paper's five rules: each one's name, its takes, and the column that it averages over."""
+def under_each_rule(takes: pd.DataFrame, method: str) -> Iterator[tuple[dict[str, str], pd.DataFrame, str]]:
+    """Our default's rule if that is the method, then the paper's five: each with its takes and its unit."""
+    if method != "paper":
+        yield {"method": method, "rule": "headline"}, counted(takes, method), "model"
     rows = counted(takes, "paper")
     recount = rows.count_u == rows.expected
-    yield "1 ordered scan", rows, "model"
-    yield "2 unbounded recount", rows.assign(exact=recount), "model"
-    yield "3 strict", rows.assign(exact=rows.exact & recount), "model"
-    yield "4 cap hits kept", counted(takes, "paper", keep=["hit_cap"]), "model"
-    yield "5 by architecture", rows, "architecture"
+    for rule, scored, unit in (
+        ("1 ordered scan", rows, "model"),
+        ("2 unbounded recount", rows.assign(exact=recount), "model"),
+        ("3 strict", rows.assign(exact=rows.exact & recount), "model"),
+        ("4 cap hits kept", counted(takes, "paper", keep=["hit_cap"]), "model"),
+        ("5 by architecture", rows, "architecture"),
+    ):
+        yield {"method": "paper", "rule": rule}, scored, unit
 
 
-def rule_gaps(takes: pd.DataFrame) -> pd.DataFrame:
-    gaps = {
-        rule: aggregated_gap(rows.assign(model=rows[unit]), "exact rate", "checkpoint")
-        for rule, rows, unit in under_each_rule(word_arms(baseline(takes)))
-    }
-    return pd.DataFrame({"rule": list(gaps), "gap": list(gaps.values())})
-
-
-def exclusion_table(takes: pd.DataFrame) -> pd.DataFrame:
-    """The paper's exclusions in order: removals per arm, and its gap with each one lifted."""
-    rows = word_arms(takes)
-    remaining = rows.assign(ablation=rows.condition != "")
-
-    def lifted(*keep: str) -> float:
-        return aggregated_gap(counted(baseline(rows), "paper", keep), "exact rate", "pooled")
-
-    table = []
-    for exclusion in ("ablation", *EXCLUSIONS):
-        removed, remaining = (
-            remaining.family[remaining[exclusion]],
-            remaining[~remaining[exclusion]],
-        )
-        gap = lifted(exclusion) if exclusion in EXCLUSIONS else float("nan")
-        table.append((exclusion, (removed == REPEATED).sum(), (removed == CONTROL).sum(), gap))
-    flawed = baseline(rows).family[baseline(rows)[list(EXCLUSIONS)].any(axis=1)]
-    table.append(
-        ("all but ablation", (flawed == REPEATED).sum(), (flawed == CONTROL).sum(), lifted(*EXCLUSIONS))
+def rule_gaps(takes: pd.DataFrame, method: str) -> pd.DataFrame:
+    return pd.DataFrame(
+        rule | {"gap": aggregated_gap(rows.assign(model=rows[unit]), "exact rate", "checkpoint")}
+        for rule, rows, unit in under_each_rule(word_arms(baseline(takes)), method)
     )
-    return pd.DataFrame(table, columns=["exclusion", "repeated_removed", "control_removed", "gap_if_lifted"])
+
+
+def exclusion_table(takes: pd.DataFrame, method: str) -> pd.DataFrame:
+    """The paper's exclusions in order: what each removes if it is applied, and the gap either way."""
+    rows = word_arms(takes)
+    rows = rows if method == "paper" else rows[~rows.unscorable]
+    plain, applied = baseline(rows), set(EXCLUSIONS if method == "paper" else ())
+
+    def gap(excluded: set[str]) -> float:
+        return exact_gap(counted(plain, method, set(EXCLUSIONS) - excluded))
+
+    def row(name: str, removed: pd.DataFrame, these: set[str]) -> dict[str, Any]:
+        return {
+            "exclusion": name,
+            "applied": these <= applied,
+            "repeated_removed": (removed.family == REPEATED).sum(),
+            "control_removed": (removed.family == CONTROL).sum(),
+            "gap_if_lifted": gap(applied - these) if these else np.nan,
+            "gap_if_applied": gap(applied | these),
+        }
+
+    table, remaining = [row("ablation", rows[rows.condition != ""], set())], plain
+    for exclusion in EXCLUSIONS:
+        table.append(row(exclusion, remaining[remaining[exclusion]], {exclusion}))
+        remaining = remaining[~remaining[exclusion]]
+    flawed = plain[plain[list(EXCLUSIONS)].any(axis=1)]
+    return pd.DataFrame([*table, row("all but ablation", flawed, set(EXCLUSIONS))])
 
 
 def judge_gaps(by_judge: dict[str, pd.DataFrame], method: str) -> pd.DataFrame:

@@ -59,6 +59,8 @@ def counted(takes: pd.DataFrame, method: str, keep: Collection[str] | None = Non
         takes = takes.assign(count=takes.count_a, exact=takes.exact_a)
     else:
         takes = takes[~takes.unscorable]
+        if "default_exact" in takes:
+            takes = takes.assign(count=takes.default_count, exact=takes.default_exact)
     if keep is None:
         keep = () if method == "paper" else EXCLUSIONS
     for exclusion in EXCLUSIONS:

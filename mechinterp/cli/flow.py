@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 import mechinterp as mi
-from mechinterp.cli.options import Device, Judge, given
+from mechinterp.cli.options import Device, Judge, NoFastPaths, given
 
 app = Typer(help="Train, evaluate and diagnose looped flow-matching models.", no_args_is_help=True)
 
@@ -44,6 +44,7 @@ def train(
     out: Annotated[Path | None, Option(help="The model's folder. By default, one under artifacts/.")] = None,
     updates: Annotated[int | None, Option(help="In place of the recipe's number.")] = None,
     device: Device = None,
+    no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Train a model. Run it again to resume. For several GPUs: accelerate launch -m mechinterp flow train."""
     print(mi.train_flow(recipe, out, device, **given(layout=layout, data=data, updates=updates)))
@@ -70,6 +71,7 @@ def evaluate(
     utmos: Annotated[Path | None, Option(help="For UTMOS: utmos22_strong_step7459_v1.pt.")] = None,
     device: Device = None,
     dtype: Dtype = "float32",
+    no_fast_paths: NoFastPaths = False,
 ) -> None:
     """WER, SIM-o, UTMOS, real-time factor and peak memory, with paired intervals between models."""
     from mechinterp.report.terminal import flow_text
@@ -112,6 +114,7 @@ def diagnose(
     judge: Judge = None,
     device: Device = None,
     dtype: Dtype = "float32",
+    no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Each call's relative update, the cosine between visits, and call removal."""
     from mechinterp.report.terminal import flow_text

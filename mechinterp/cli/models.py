@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import mechinterp as mi
 from mechinterp.backbones.registry import catalogue
-from mechinterp.cli.options import MODEL_HELP, Device, Judge, Voice, VoiceText, given
+from mechinterp.cli.options import MODEL_HELP, Device, Judge, NoFastPaths, Voice, VoiceText, given
 
 
 def models() -> None:
@@ -30,6 +30,7 @@ def doctor(
     voice_text: VoiceText = None,
     device: Device = None,
     dtype: Annotated[str | None, Option(help="float32 or bfloat16.")] = None,
+    no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Check that a checkpoint works as the engine assumes. Exits with status 1 if it does not."""
     from mechinterp.report.terminal import doctor_text

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
+
+from mechinterp.compute.fast_paths import fast_paths
 
 Judge = Annotated[
     str | None,
@@ -26,6 +28,19 @@ TablesOut = Annotated[
 MODEL_HELP = "A preset (see mechinterp models), or family:hub-id-or-folder."
 Voice = Annotated[Path | None, Option(help="A reference clip, for a model that clones a voice.")]
 VoiceText = Annotated[str | None, Option(help="What is said in the reference clip.")]
+
+
+def _switch_off(context: Context, asked: bool) -> None:
+    if asked:
+        context.with_resource(fast_paths(False))
+
+
+NoFastPaths = Annotated[
+    bool,
+    Option(
+        "--no-fast-paths", callback=_switch_off, help="Run each model as transformers would. It is slower."
+    ),
+]
 
 
 def given(**settings: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from mechinterp.cli.options import MODEL_HELP, Device, Judge, Voice, VoiceText, given
+from mechinterp.cli.options import MODEL_HELP, Device, Judge, NoFastPaths, Voice, VoiceText, given
 
 if TYPE_CHECKING:
     from mechinterp.study.run import Run
@@ -45,6 +45,7 @@ def run(
     workers: Annotated[
         int | None, Option(help="For ray. By default, one a GPU, or else one a machine.")
     ] = None,
+    no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Run every stage, then write the report. Run it again to resume.
 
@@ -69,6 +70,7 @@ def synthesize(
     device: Device = None,
     voice: Voice = None,
     voice_text: VoiceText = None,
+    no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Generate and voice the takes that a run lacks."""
     from mechinterp.study import pipeline
@@ -82,7 +84,7 @@ def synthesize(
     print(opened.path)
 
 
-def judge(folder: Folder, judge: Judge = None) -> None:
+def judge(folder: Folder, judge: Judge = None, no_fast_paths: NoFastPaths = False) -> None:
     """Count the words in a run's audio, and write takes.csv. --judge adds a judge to compare."""
     opened = _open(folder)
     from mechinterp.study import judging
@@ -91,7 +93,7 @@ def judge(folder: Folder, judge: Judge = None) -> None:
     print(opened.path / "takes.csv")
 
 
-def capture(folder: Folder) -> None:
+def capture(folder: Folder, no_fast_paths: NoFastPaths = False) -> None:
     """Store a run's teacher-forced hidden states and attention."""
     opened = _open(folder)
     from mechinterp.study import capturing
@@ -100,7 +102,7 @@ def capture(folder: Folder) -> None:
     print(opened.path / "states")
 
 
-def analyze(folder: Folder) -> None:
+def analyze(folder: Folder, no_fast_paths: NoFastPaths = False) -> None:
     """Compute a run's analyses into results/."""
     opened = _open(folder)
     from mechinterp.study import analysing
@@ -110,7 +112,9 @@ def analyze(folder: Folder) -> None:
 
 
 def patch(
-    study: Annotated[Path, Argument(metavar="RUN", help="A run folder, or a study file.")], out: Out = None
+    study: Annotated[Path, Argument(metavar="RUN", help="A run folder, or a study file.")],
+    out: Out = None,
+    no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Patch the count coordinate, after a positive control, and give a verdict."""
     from mechinterp.study import pipeline

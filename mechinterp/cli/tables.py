@@ -8,8 +8,10 @@ import typer
 from typer import Argument, Option
 
 import mechinterp as mi
-from mechinterp.cli.options import Device, Json, Judge, Method, Sets, Stimuli, TablesOut
+from mechinterp.cli.options import Device, Json, Judge, Method, NoFastPaths, Sets, Stimuli, TablesOut
 from mechinterp.judge import DEFAULT_JUDGE
+from mechinterp.store.listing import is_litter
+from mechinterp.store.places import label
 from mechinterp.store.tables import as_csv, rows_as_csv
 
 if TYPE_CHECKING:
@@ -31,8 +33,9 @@ def score(
     ],
     judge: Judge = None,
     stimuli: Stimuli = None,
-    method: Method = "default",
+    method: Annotated[str | None, Option(help="default, or paper. A run folder has its own.")] = None,
     device: Device = None,
+    no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Count another system's transcripts or audio, and print the takes as CSV."""
     sys.stdout.write(as_csv(mi.score(source, judge, stimuli, method, device)))
@@ -45,6 +48,7 @@ def gate(
     judge: Judge = None,
     stimuli: Stimuli = None,
     as_json: Json = False,
+    no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Exit with status 1 if the candidate counts worse than the baseline, beyond noise."""
     from mechinterp.report.terminal import gate_text
@@ -56,7 +60,7 @@ def gate(
 
 
 def _require_empty(out: Path | None) -> None:
-    if out and out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out and out.exists() and (not out.is_dir() or not all(map(is_litter, out.iterdir()))):
         raise mi.UserError(f"{out} is not an empty folder. Choose another --out.")
 
 
@@ -78,6 +82,7 @@ def panel(
     ] = None,
     as_json: Json = False,
     out: TablesOut = None,
+    no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Statistics across checkpoints."""
     from mechinterp.report.terminal import panel_text
@@ -109,6 +114,7 @@ def audit(
     device: Device = None,
     as_json: Json = False,
     out: TablesOut = None,
+    no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Measure how well a judge counts, and which words it hears, on audio of known count."""
     from mechinterp.report.terminal import audit_text
@@ -120,6 +126,7 @@ def audit(
     if out:
         from mechinterp.study.reporting import write_results
 
+        speech = ", ".join(map(label, [clips] if clips else voice or VOICES))
         write_results(
-            out, f"How well does {judge} count?", result, {"Speech": str(clips or ", ".join(voice or VOICES))}
+            out, f"How well does {label(judge or DEFAULT_JUDGE)} count?", result, {"Speech": speech}
         )

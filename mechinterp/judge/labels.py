@@ -1,25 +1,26 @@
-"""Count B, which reads a count from duration, and the paper's outcome labels. Both are diagnostics."""
+"""What went wrong with a take, in one word; and Count B, which reads a count from duration."""
 
 import numpy as np
 import pandas as pd
 
-MIN_DURATION_S, MIN_RMS, MAX_FLATNESS = 0.25, 0.001, 0.35
+MIN_DURATION_S, MAX_FLATNESS = 0.25, 0.35
+SILENT_RMS, PAPER_MIN_RMS = 1e-5, 0.001
 _FIT_LEVELS: tuple[list[str], ...] = (["family", "template"], ["family"], [])
 
 
-def is_empty(takes: pd.DataFrame) -> pd.Series:
-    return (takes.duration_s < MIN_DURATION_S) | (takes.rms < MIN_RMS)
+def is_empty(takes: pd.DataFrame, min_rms: float | pd.Series) -> pd.Series:
+    return (takes.duration_s < MIN_DURATION_S) | (takes.rms < min_rms)
 
 
-def is_degenerate(takes: pd.DataFrame) -> pd.Series:
+def is_degenerate(takes: pd.DataFrame, min_rms: float | pd.Series) -> pd.Series:
     """Empty, noise-like or blank. A missing measurement fails no test."""
     blank = takes.transcript.str.strip() == ""
-    return is_empty(takes) | (takes.spectral_flatness > MAX_FLATNESS) | blank
+    return is_empty(takes, min_rms) | (takes.spectral_flatness > MAX_FLATNESS) | blank
 
 
 def duration_fit(takes: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
     """For each row, a and b of duration = a + b k, fitted on its model's short exact takes."""
-    usable = (takes.count_a == takes.expected) & (takes.k <= 3) & (takes.duration_s > 0.2)
+    usable = (takes["count"] == takes.expected) & (takes.k <= 3) & (takes.duration_s > 0.2)
     k, duration = takes.k.where(usable), takes.duration_s.where(usable)
     terms = pd.DataFrame({"k": k, "d": duration, "kk": k * k, "kd": k * duration})
     a = b = pd.Series(np.nan, index=takes.index)
@@ -42,21 +43,22 @@ def with_count_b(takes: pd.DataFrame, method: str) -> pd.DataFrame:
     predicted = a + b * takes.k
     return takes.assign(
         count_b=count_b.round().astype("Int64"),
-        counts_disagree=(takes.count_a - count_b).abs() > np.maximum(1, 0.15 * takes.expected),
+        counts_disagree=(takes["count"] - count_b).abs() > np.maximum(1, 0.15 * takes.expected),
         duration_ratio=takes.duration_ratio.fillna(takes.duration_s / predicted.where(predicted > 0)),
     )
 
 
-def outcomes(takes: pd.DataFrame) -> np.ndarray:
-    """The first label that matches. Comparisons with a missing value are false."""
-    ratio, error = takes.duration_ratio, takes.count_a - takes.expected
+def outcomes(takes: pd.DataFrame, method: str) -> np.ndarray:
+    """The first label that matches. By default `correct` means `exact`; the paper also reads the duration."""
+    error = takes["count"] - takes.expected
+    by_paper, ratio = method == "paper", takes.duration_ratio  # comparisons with a missing value are false
     rules = {
-        "empty": is_empty(takes),
-        "degenerate": is_degenerate(takes),
-        "correct": (error == 0) & ratio.between(0.70, 1.45),
-        "loop": takes.hit_cap | (ratio > 1.6),
+        "empty": takes.degenerate & is_empty(takes, PAPER_MIN_RMS),
+        "degenerate": takes.degenerate,
+        "correct": takes.exact & (ratio.between(0.70, 1.45) | (not by_paper)),
+        "loop": takes.hit_cap | ((ratio > 1.6) & by_paper),
         "overcount": error > 0,
-        "truncation": ratio < 0.70,
+        "truncation": (ratio < 0.70) & by_paper,
         "undercount": error < 0,
     }
     return np.select(list(rules.values()), list(rules), default="miscount")

@@ -101,7 +101,10 @@ SECTIONS = {
     "likelihood": Section("Likely is not natural: language models copy repeats cheaply.", ("likelihood",)),
     "capacity": Section("Lower rank on repeated text need not cause miscounting.", ("inside",)),
     "inside": Section("Results of different methods cannot be pooled."),
-    "retention": Section("A count that can be read from the states need not be one that the model uses."),
+    "retention": Section("Retention is late R² over early R², and is unsteady where the early one is low."),
+    "late_minus_early": Section(
+        "A count that can be read from the states need not be one that the model uses."
+    ),
     "q": Section("q above 1 refutes one-step contraction. It does not show instability."),
     "rank": Section(
         "One word said again is less varied whether or not the model counts it, so low rank need "
@@ -135,7 +138,9 @@ SECTIONS = {
             Plot(
                 figures.probe_map,
                 "probe_sweep",
-                "Reading log k from a part of the take, or the running count from each copy.",
+                "Reading log k from a part of the take, or the running count from each copy, at each fixed "
+                "layer. Under the default method the table's R² is another figure: it lets each training "
+                "fold choose its own layer.",
                 _with("r2"),
             ),
         ),
@@ -148,7 +153,7 @@ SECTIONS = {
                 figures.flatness_against_error,
                 "flatness_takes",
                 "One point a take, k ≥ 6. Flatness is minus the largest share of attention that one copy "
-                "gets.",
+                "gets. The error is drawn with its sign; the default method's verdict is on its size.",
             ),
         ),
     ),

@@ -77,8 +77,8 @@ def gate_text(table: pd.DataFrame) -> str:
     verdict = "Counting got worse beyond noise." if table.worse.any() else "No drop beyond noise."
     smallest = table.smallest_detectable_drop.iloc[0]
     reach = f"The smallest drop that this comparison could detect is {smallest:.1f} points over all items."
-    if smallest > table.baseline.iloc[0]:
-        reach += " That is more than the baseline has to lose, so add items."
+    if pd.isna(smallest):
+        reach = "The baseline has too few exact items for any drop to be caught reliably. Add items."
     return f"{table_text(table)}\n\n{verdict} {reach}"
 
 

@@ -19,7 +19,8 @@ TITLES = {
     "decoding": "Decoding",
     "likelihood": "Likelihood",
     "capacity": "Rank across checkpoints",
-    "retention": "Probes across checkpoints",
+    "retention": "Retention across checkpoints",
+    "late_minus_early": "Probes across checkpoints",
     "q": "q across checkpoints",
     "inside": "States across checkpoints",
     "rank": "Effective rank",
@@ -42,6 +43,7 @@ _ESTIMATES = {
     "likelihood": ("difference", "control minus repeated nats a token"),
     "capacity": ("mean", "mean gap"),
     "retention": ("mean", "mean difference"),
+    "late_minus_early": ("mean", "mean difference"),
     "q": ("mean", "mean log ratio"),
 }
 # Columns in which published differences are smaller than the usual rounding.
@@ -157,4 +159,10 @@ def cautions(summary: Mapping[str, Any]) -> list[str]:
         "Patched runs whose donor ended inside the window": patching.get("donor_short"),
         "Patched runs that ended inside the window": patching.get("cut_short"),
     }
-    return [f"{what}: {count}." for what, count in counts.items() if count]
+    lines = [f"{what}: {count}." for what, count in counts.items() if count]
+    if "covers" in summary and summary["method"] != "paper" and counting:  # a key that later releases lack
+        lines.append(
+            "These results are from release 0.2.1 or earlier, whose exclusions, rules and outcomes tables "
+            "follow the paper's scoring. mechinterp analyze rewrites them by this run's."
+        )
+    return lines

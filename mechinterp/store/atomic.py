@@ -1,13 +1,15 @@
 """Files that are either whole or absent, whenever the writer is killed."""
 
+import errno
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from uuid import uuid4
 
 import psutil
+from filelock import FileLock, Timeout
 
 _SUFFIX = ".partial"
 
@@ -53,3 +55,20 @@ def remove_abandoned(folder: Path) -> None:
         pid = path.stem.rpartition(".")[2]
         if pid.isdigit() and not psutil.pid_exists(int(pid)):
             path.unlink(missing_ok=True)
+
+
+@contextmanager
+def holding(lock_path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """One writer at a time; another waits its turn. The system frees the lock when its holder dies."""
+    lock = FileLock(lock_path, is_singleton=True, fallback_to_soft=False)
+    with ExitStack() as held:
+        try:
+            held.enter_context(lock.acquire(timeout=0))
+        except Timeout:
+            on_wait()
+            held.enter_context(lock)
+        except OSError as error:
+            # Some cluster file systems have no locks. Files are still written whole or not at all.
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        yield

@@ -15,10 +15,10 @@ def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def write_exports(out: Path, files: Mapping[str, bytes], source: str) -> list[Path]:
-    """Only an earlier export's files are replaced, and only if nobody has edited them.
+def write_exports(out: Path, files: Mapping[str, bytes], source: str) -> list[str]:
+    """Only an earlier export's files are replaced, and only if nobody has edited them. None is removed.
 
-    Those from another `source` are removed, so that the folder never mixes two sets of results.
+    Returns the names of those that are left from another `source`.
     """
     folder = RunFolder(out)
     listed = read_json(out / _LIST, "Delete it, with the exported files.") if (out / _LIST).exists() else {}
@@ -32,9 +32,6 @@ def write_exports(out: Path, files: Mapping[str, bytes], source: str) -> list[Pa
             raise UserError(
                 f"Will not overwrite {out / name}, which is not as an export left it. Choose another --out."
             )
-    for name in [name for name, entry in ours.items() if entry["source"] != source and name not in files]:
-        folder.file(name).unlink()
-        del ours[name]
     # The old hash stays listed, in case this is interrupted before the file is replaced.
     ours |= {
         name: {
@@ -46,4 +43,4 @@ def write_exports(out: Path, files: Mapping[str, bytes], source: str) -> list[Pa
     folder.write_file(_LIST, json.dumps(ours).encode())
     for name, content in files.items():
         folder.write_file(name, content)
-    return [out / name for name in files]
+    return [name for name, entry in ours.items() if entry["source"] != source]

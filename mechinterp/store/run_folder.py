@@ -1,22 +1,22 @@
 """A run folder. Each finished batch is one file that never changes, so shards need no locks."""
 
-import errno
 import hashlib
 import json
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+import time
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from filelock import FileLock, Timeout
 
 from mechinterp.errors import UserError
 from mechinterp.store import atomic, tables
+from mechinterp.store.listing import as_stored, is_litter, visible
 from mechinterp.store.version import FORMAT_VERSION, require_readable
 
 _LOCK = ".lock"
@@ -26,6 +26,10 @@ Records = dict[str, dict[str, Any]]  # by take id
 
 def digest(parts: Iterable[str]) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
 
 
 def as_json(value: Any) -> str:
@@ -44,9 +48,11 @@ def as_json(value: Any) -> str:
     return json.dumps(plain(value), indent=2, ensure_ascii=False) + "\n"
 
 
-def read_json(path: Path, remedy: str = "") -> Any:
+def read_json(path: Path, remedy: str = "") -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes())
+        if not isinstance(value := json.loads(path.read_bytes()), dict):
+            raise ValueError("it holds no table")
+        return value
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}). {remedy}".strip()) from error
 
@@ -58,6 +64,7 @@ class RunFolder:
         self.path = Path(path)
         self.study_path = self.path / self.index
         self.report_path = self.path / "report.html"
+        self._read: dict[str, tuple[list[Path], Records]] = {}
 
     def require_ours_and_writable(self) -> None:
         """Refuse a folder that holds someone else's files, or that cannot be made. Writes nothing."""
@@ -72,31 +79,19 @@ class RunFolder:
         present = list(self.path.iterdir()) if self.path.exists() else []
         if self.study_path.exists():
             self.read_study()
-        elif not all(atomic.is_partial(path) or path.name == _LOCK for path in present):
+        elif not all(atomic.is_partial(path) or is_litter(path) or path.name == _LOCK for path in present):
             raise UserError(f"{self.path} holds other files and is not a {self.kind}. Choose another --out.")
 
-    @contextmanager
-    def locked(self, say: Callable[[str], None]) -> Iterator[None]:
-        """One command at a time; another waits its turn. The system frees the lock when its holder dies."""
+    def locked(self, say: Callable[[str], None]) -> AbstractContextManager[None]:
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path.resolve() / _LOCK, is_singleton=True, fallback_to_soft=False)
-        with ExitStack() as held:
-            try:
-                held.enter_context(lock.acquire(timeout=0))
-            except Timeout:
-                say(f"Waiting for another command that is working in {self.path}")
-                held.enter_context(lock)
-            except OSError as error:
-                # Some cluster file systems have no locks. Files are still written whole or not at all.
-                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                    raise
-            yield
+        waiting = f"Waiting for another command that is working in {self.path}"
+        return atomic.holding(self.path.resolve() / _LOCK, lambda: say(waiting))
 
     def read_study(self) -> dict[str, Any]:
         if not self.study_path.is_file():
             raise UserError(f"{self.path} is not a {self.kind} folder: it has no {self.index}.")
         study = read_json(self.study_path)
-        if not isinstance(study, dict) or study.get("format") != self.format:
+        if study.get("format") != self.format or "format_version" not in study:
             raise UserError(f"{self.study_path} was not written by mechinterp.")
         require_readable(self.study_path, study["format_version"])
         return study
@@ -116,10 +111,11 @@ class RunFolder:
         return path
 
     def clip(self, take_id: str) -> Path:
-        return self.file("audio", f"{take_id}.flac")
+        return as_stored(self.file("audio", f"{take_id}.flac"))
 
     def add_records(self, kind: str, records: Records) -> None:
-        path = self.file(kind, f"{digest(sorted(records))}.json")
+        """Files are read in the order of their names, so a later record stands in for an earlier one."""
+        path = self.file(kind, f"t{time.time_ns():016x}-{digest(sorted(records))}.json")
         atomic.write_text(path, json.dumps(records, separators=(",", ":"), ensure_ascii=False))
 
     def add_as_they_come(self, kind: str, records: Iterable[tuple[str, dict[str, Any]]]) -> None:
@@ -129,16 +125,24 @@ class RunFolder:
             self.add_records(kind, group)
 
     def has_records(self, kind: str) -> bool:
-        return any((self.path / kind).glob("*.json"))
+        return bool(visible(self.path / kind, "*.json"))
 
     def records(self, kind: str) -> Records:
-        merged: Records = {}
-        for path in sorted((self.path / kind).glob("*.json")):
-            merged |= read_json(path, "Delete it, and run again to redo that batch.")
-        return merged
+        paths = visible(self.path / kind, "*.json")
+        if kind not in self._read or self._read[kind][0] != paths:
+            merged: Records = {}
+            for path in paths:
+                merged |= read_json(path, "Delete it, and run again to redo that batch.")
+            self._read[kind] = paths, merged
+        return dict(self._read[kind][1])
+
+    def set_aside(self, path: Path) -> None:
+        """For a file that no longer describes the folder. Nothing reads it there, and nothing is lost."""
+        with suppress(FileNotFoundError):  # another shard was first
+            path.replace(self.file("outdated", path.relative_to(self.path).as_posix()))
 
     def states_files(self) -> list[Path]:
-        return sorted(self.path.glob("states/*.h5"))
+        return visible(self.path / "states", "[0-9a-f]" * 16 + ".h5")
 
     def new_states_file(self, take_ids: Iterable[str]) -> Path:
         return self.file("states", f"{digest(sorted(take_ids))}.h5")
@@ -152,32 +156,34 @@ class RunFolder:
     def write_results(
         self, results: dict[str, pd.DataFrame], summary: dict[str, Any], patching: bool = False
     ) -> None:
-        """Replace the patching results, or all the others, and remove the tables that they outdate."""
+        """Replace the patching results, or all the others, and set aside the tables that they outdate."""
         old = self.summary()
         listed = old.pop("tables", [])
         kept = [name for name in listed if name.startswith("patching") != patching]
         for name, table in results.items():
             self.write_table(f"results/{name}", table)
         summary = {key: value for key, value in old.items() if (key == "patching") != patching} | summary
-        atomic.write_text(
-            self.file("results", "summary.json"), as_json(summary | {"tables": [*kept, *results]})
-        )
+        self.write_summary(summary | {"tables": [*kept, *results]})
         for path in self.path.glob("results/*.csv"):
             if path.stem in listed and path.stem not in (*kept, *results):
-                path.unlink()
+                self.set_aside(path)
 
     def summary(self) -> dict[str, Any]:
         path = self.path / "results" / "summary.json"
         return read_json(path, "Delete it, and analyze again.") if path.exists() else {}
 
-    def results(self) -> dict[str, pd.DataFrame]:
-        return read_results(self.path / "results")[0] if self.summary() else {}
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        atomic.write_text(self.file("results", "summary.json"), as_json(summary))
+
+
+def read_tables(folder: Path, names: Iterable[str]) -> dict[str, pd.DataFrame]:
+    paths = (folder / Path(f"{name}.csv").name for name in names)
+    return {path.stem: tables.read_result(path) for path in paths if path.exists()}
 
 
 def read_results(folder: Path) -> tuple[dict[str, pd.DataFrame], dict[str, Any]]:
     """The tables that a folder's summary.json lists, and that summary."""
     summary = read_json(folder / "summary.json")
-    if not isinstance(summary, dict) or "tables" not in summary:
+    if "tables" not in summary:
         raise UserError(f"{folder / 'summary.json'} was not written by mechinterp.")
-    paths = (folder / f"{name}.csv" for name in summary["tables"])
-    return {path.stem: tables.read_result(path) for path in paths if path.exists()}, summary
+    return read_tables(folder, summary["tables"]), summary

@@ -1,8 +1,9 @@
 """Hidden states and attention in HDF5: one group a take, readable by plain h5py."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -14,12 +15,21 @@ from jaxtyping import Float, Int
 
 from mechinterp import axes
 from mechinterp.errors import UserError, unknown
-from mechinterp.store.atomic import replacing
+from mechinterp.store import journal
+from mechinterp.store.atomic import holding, replacing
+from mechinterp.store.listing import visible
 from mechinterp.store.version import FORMAT_VERSION, require_readable
 from mechinterp.take import Take
 
 _FORMAT = "mechinterp-states"
 _MAX_OPEN_FILES = 64
+_UNUSED = "unused_bytes"  # left behind by takes that were replaced
+_ALIKE = {
+    "revision": "revision",
+    "dtype": "precision",
+    "layers": "layers",
+    "attention_layers": "attention_layers",
+}
 
 
 def _bfloat16() -> h5py.h5t.TypeFloatID:
@@ -39,9 +49,22 @@ class DamagedFileError(UserError):
     """A file that was cut short, or was never HDF5."""
 
 
+@contextmanager
+def _alone_with(path: Path) -> Iterator[None]:
+    with holding(lock := path.with_name(f".{path.name}.lock")):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()
+
+
 def _open(path: Path) -> h5py.File:
-    # No locking: files never change once named, and cluster file systems often refuse locks.
+    # Without HDF5's locks, which cluster file systems often refuse.
     try:
+        if journal.is_unfinished(path):
+            with _alone_with(path):
+                journal.finish(path)
         file = h5py.File(path, "r", locking=False)
     except OSError as error:
         if error.errno:  # the system's refusal, which says nothing about the contents
@@ -55,8 +78,8 @@ def _open(path: Path) -> h5py.File:
 
 
 class StatesWriter:
-    def __init__(self, file: h5py.File) -> None:
-        self._file = file
+    def __init__(self, file: h5py.File, disk: journal.Journalled) -> None:
+        self.file, self._disk = file, disk
 
     def add(
         self,
@@ -67,7 +90,9 @@ class StatesWriter:
         final: Float[np.ndarray, "frame width"] | None = None,
     ) -> None:
         """`hidden` is [layer, frame, width]: float32, or the bits of bfloat16 as uint16."""
-        group = self._file.create_group(_group_name(take.id))
+        if self._disk.failure:
+            raise self._disk.failure
+        group = self.file.create_group(_group_name(take.id))
         group.attrs.update(text=take.text, hit_cap=take.hit_cap)
         group["frames"] = take.frames
         group["text_spans"] = np.array(text_spans, np.int32).reshape(-1, 2)
@@ -86,20 +111,72 @@ class StatesWriter:
 
 
 @contextmanager
-def writing_states(path: Path, **attributes: Any) -> Iterator[StatesWriter]:
-    """The file appears under `path` only once it is whole. It replaces only another states file."""
-    if path.exists():
-        try:
-            _open(path).close()
-        except UserError as error:
-            raise UserError(f"Will not overwrite it: {error}") from error
+def _naming_failures(path: Path) -> Iterator[None]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary, h5py.File(temporary, "w", locking=False) as file:
-            file.attrs.update(format=_FORMAT, format_version=FORMAT_VERSION, **attributes)
-            yield StatesWriter(file)
+        yield
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def _writer(path: Path, mode: str) -> Iterator[StatesWriter]:
+    with journal.changing(path) as disk, h5py.File(disk, mode) as file:
+        yield StatesWriter(file, disk)
+
+
+@contextmanager
+def writing_states(path: Path, **attributes: Any) -> Iterator[StatesWriter]:
+    """A new file, which appears under `path` only once it is whole."""
+    with _naming_failures(path), replacing(path) as temporary, _writer(temporary, "w") as writer:
+        writer.file.attrs.update(format=_FORMAT, format_version=FORMAT_VERSION, **attributes)
+        yield writer
+
+
+def _difference(file: h5py.File, attributes: Mapping[str, Any]) -> str | None:
+    """Why states with these attributes are unlike the file's, if they are."""
+    for name, called in _ALIKE.items():
+        if (held := np.asarray(file.attrs[name]).tolist()) != attributes[name]:
+            return f"{called} {held!r}, not {attributes[name]!r}"
+    return None
+
+
+@contextmanager
+def adding_states(path: Path, take_ids: Collection[str], **attributes: Any) -> Iterator[StatesWriter]:
+    """Add these takes to a file, in place of any with their ids. On a failure it stays as it was."""
+    path = path.resolve()
+    with _naming_failures(path), _alone_with(path):
+        if not path.exists():
+            with writing_states(path, **attributes) as writer:
+                yield writer
+            return
+        try:
+            journal.finish(path)
+            old = _open(path)
+        except UserError as error:
+            raise UserError(f"Will not overwrite it: {error}") from error
+        with old:
+            if difference := _difference(old, attributes):
+                raise UserError(
+                    f"{path} holds states of {old.attrs['model']} with {difference}. Use another file."
+                )
+            replaced = {name for name in map(_group_name, take_ids) if name in old}
+            arrays = (array for name in replaced for array in old[name].values())
+            unused = old.attrs.get(_UNUSED, 0) + sum(array.id.get_storage_size() for array in arrays)
+            # HDF5 never gives space back, and shows no change to a process that has the file open.
+            if 2 * unused > path.stat().st_size or h5py.h5f.get_obj_count(old.id, h5py.h5f.OBJ_FILE) > 1:
+                with writing_states(path, **attributes) as writer:
+                    for name in old.keys() - replaced:
+                        old.copy(name, writer.file)
+                    yield writer
+                return
+        with _writer(path, "r+") as writer:
+            # Still open, so that their space is not used again before the change is safe.
+            held = [writer.file.pop(name) for name in replaced]
+            yield writer
+            del held
+            if unused:
+                writer.file.attrs[_UNUSED] = unused
 
 
 class TakeStates:
@@ -171,6 +248,10 @@ class TakeStates:
         return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
 
 
+def is_a_runs_own(path: Path) -> bool:
+    return re.fullmatch(r"[0-9a-f]{16}\.h5", path.name) is not None
+
+
 class UnknownTakeError(UserError, KeyError):
     __str__ = UserError.__str__
 
@@ -180,7 +261,19 @@ class States(Mapping[str, TakeStates]):
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._files: dict[Path, h5py.File] = {}
-        self._paths = {unquote(name): path for path in paths for name in self.file(path)}
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            for take_id in map(unquote, self.file(path)):
+                # Two shards of a run may capture the same take. In any other files, the id is ambiguous.
+                other = self._paths.setdefault(take_id, path)
+                if other != path and not (is_a_runs_own(path) and is_a_runs_own(other)):
+                    self.close()
+                    raise UserError(
+                        f"{other} and {path} both hold the take {take_id!r}. Open each by its name."
+                    )
+
+    def difference(self, path: Path, **attributes: Any) -> str | None:
+        return _difference(self.file(path), attributes)
 
     def file(self, path: Path) -> h5py.File:
         if path not in self._files:
@@ -221,6 +314,6 @@ def open_states(path: str | Path) -> States:
         raise UserError(f"There is no file or folder {path}.")
     if not path.is_dir():
         return States([path])
-    if not (paths := sorted(path.glob("states/*.h5")) or sorted(path.glob("*.h5"))):
+    if not (paths := visible(path, "states/*.h5") or visible(path, "*.h5")):
         raise UserError(f"{path} holds no states yet. Run: mechinterp capture {path}")
     return States(paths)

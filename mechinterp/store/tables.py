@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mechinterp.errors import UserError
+from mechinterp.store.listing import as_stored
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -68,7 +69,9 @@ class Row(dict[str, str]):
         return int(match[1])
 
     def file(self, column: str) -> Path:
-        if not (path := self.folder / Path(self[column].replace("\\", "/")).expanduser()).is_file():
+        if not (
+            path := as_stored(self.folder / Path(self[column].replace("\\", "/")).expanduser())
+        ).is_file():
             raise self.fault(f"there is no {column} file {str(path)!r}.")
         return path
 
@@ -170,7 +173,11 @@ def read_result(path: Path) -> "pd.DataFrame":
     """A table that `as_csv` wrote."""
     import pandas as pd
 
-    table = pd.read_csv(path, keep_default_na=False, na_values=[""], dtype=dict.fromkeys(_NAMES, str))
+    try:
+        table = pd.read_csv(path, keep_default_na=False, na_values=[""], dtype=dict.fromkeys(_NAMES, str))
+    except ValueError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"{path} is damaged ({cause}). Run the command that wrote it again.") from error
     for column in table.select_dtypes(exclude=["number", "bool"]):
         table[column] = table[column].map(lambda x: _unescaped(x) if isinstance(x, str) else x)
     return table

@@ -1,5 +1,7 @@
 """The analyze stage: stored takes and states in, results/ out."""
 
+from collections.abc import Callable
+
 import pandas as pd
 
 from mechinterp.analysis.behavior import behavior
@@ -12,6 +14,7 @@ from mechinterp.analysis.pointing import pointing
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.scoring_rules import judge_gaps
 from mechinterp.analysis.selection import flagged
+from mechinterp.analysis.stored import Store
 from mechinterp.errors import UserError
 from mechinterp.store.states import States
 from mechinterp.study.progress import note
@@ -23,7 +26,7 @@ from mechinterp.study.settings import STATE_ANALYSES
 def _behavior(run: Run, takes: pd.DataFrame) -> Result:
     result = behavior(takes, run.study.method)
     if len(run.judge_names) > 1:
-        by_judge = {name: flagged(run.scored(name), run.plan["deaf_to"]) for name in run.judge_names}
+        by_judge = {x: flagged(run.scored(name), run.plan["deaf_to"]) for name, x in run.judge_labels.items()}
         result.tables["judges"] = judge_gaps(by_judge, run.study.method)
     return result
 
@@ -44,43 +47,44 @@ def _likelihood(run: Run) -> Result:
     return likelihood(cross_entropies(model, run.items.values()), run.study.method)
 
 
+def _inside(run: Run, takes: pd.DataFrame, states: Store) -> dict[str, Callable[[], dict[str, Result]]]:
+    """Each analysis but behavior and patching, with the sections that it gives."""
+    method = run.study.method
+    return {
+        "rank": lambda: {"rank": capacity(takes, states, method, _gpu(run))},
+        "probe": lambda: {"probe": count_probes(takes, states, run.copies, method)},
+        "flatness": lambda: {
+            "flatness": flatness_analysis(takes, states, run.items, method),
+            "pointing": pointing(takes, states, run.items, run.copies),
+        },
+        "jacobian": lambda: {"jacobian": contraction(measured_maps(run), method)},
+        "likelihood": lambda: {"likelihood": _likelihood(run)},
+    }
+
+
 @stage
 def analyze(run: Run) -> None:
-    study, method = run.study, run.study.method
-    takes, copies = flagged(run.takes, run.plan["deaf_to"]), run.copies
+    study, takes = run.study, flagged(run.takes, run.plan["deaf_to"])
     result, reads_states = Result(), set(study.analyses) & set(STATE_ANALYSES)
-    with States(run.folder.states_files()) as states:
+    with States(run.states_files() if reads_states else []) as states:
         if reads_states and (absent := run.to_capture.keys() - states.keys()):
             raise UserError(f"{len(absent)} takes have no states yet. Run: mechinterp capture {run.path}")
-        not_finite = (
-            sorted(t for t in run.to_capture if t in states and not states[t].is_finite())
-            if reads_states
-            else []
-        )
-        usable = {take_id: states[take_id] for take_id in states.keys() - set(not_finite)}
+        not_finite = sorted(t for t in run.to_capture if t in states and not states[t].is_finite())
+        inside = _inside(run, takes, {t: states[t] for t in states.keys() - set(not_finite)})
         for name in (name for name in study.analyses if name != "patching"):  # a stage of its own
             note(f"Analysing: {name}")
             if name == "behavior":
                 counts = _behavior(run, takes)
                 result = Result(result.tables | counts.tables, result.summary | counts.summary)
-            elif name == "rank":
-                result.add(name, capacity(takes, usable, method, _gpu(run)))
-            elif name == "probe":
-                result.add(name, count_probes(takes, usable, copies, method))
-            elif name == "flatness":
-                result.add(name, flatness_analysis(takes, usable, run.items, method))
-                result.add("pointing", pointing(takes, usable, run.items, copies))
-            elif name == "jacobian":
-                result.add(name, contraction(measured_maps(run), method))
             else:
-                result.add(name, _likelihood(run))
+                for section, part in inside[name]().items():
+                    result.add(section, part)
     broken = {t for t, record in run.generated().items() if record.get("not_finite")} & set(takes.take_id)
     about = {
-        "model": study.name,
-        "method": method,
-        "covers": run.coverage,
+        "method": study.method,
         "past_limit": sorted(run.plan["past_limit"]),
+        "not_finite": sorted({*not_finite, *broken}),
     }
-    run.folder.write_results(
-        result.tables, about | {"not_finite": sorted({*not_finite, *broken})} | result.summary
-    )
+    run.folder.write_table("takes", run.takes)
+    run.folder.write_table("copies", run.copies)
+    run.write_results("analyses", Result(result.tables, about | result.summary))

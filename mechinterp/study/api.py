@@ -19,7 +19,8 @@ from mechinterp.engine.render import render
 from mechinterp.engine.teacher import teacher_force
 from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling, noise_key
-from mechinterp.store.states import writing_states
+from mechinterp.store.places import label
+from mechinterp.store.states import adding_states
 from mechinterp.study.recording import write_captures
 from mechinterp.take import Take
 
@@ -116,18 +117,22 @@ def record(
 ) -> Path:
     """Teacher-force `takes` into an HDF5 file: every block's output, unless `layers` says which.
 
-    `final` also stores the last block's output after the final norm.
+    They join the takes that the file holds, and replace any with the same id. `final` also stores the
+    last block's output after the final norm.
     """
     autoregressive(model)
     takes = [takes] if isinstance(takes, Take) else list(takes)
+    for other in (take for take in takes if not isinstance(take, Take)):
+        raise UserError(f"record stores takes, as generate makes them, not a {type(other).__name__}.")
     for take_id, count in Counter(take.id for take in takes).items():
         if count > 1 or not isinstance(take_id, str) or not take_id:
             raise UserError(f"Take ids must be distinct, non-empty strings; {take_id!r} is not.")
     blocks = checked_layers(model, list(range(len(model.blocks)) if layers is None else layers))
     attending = checked_layers(model, list(attention_layers), PATTERN)
-    with writing_states(
+    with adding_states(
         Path(path),
-        model=model.name,
+        [take.id for take in takes],
+        model=label(model.name),
         revision=model.revision,
         dtype=dtype_name(model.dtype),
         layers=blocks,

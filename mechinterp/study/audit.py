@@ -15,6 +15,8 @@ from mechinterp.judge import DEFAULT_JUDGE
 from mechinterp.judge.counts import count_units
 from mechinterp.stimuli import CONTROL, REPEATED, Item
 from mechinterp.stimuli.item import Carrier
+from mechinterp.store.listing import composed, visible
+from mechinterp.store.places import distinct_labels
 from mechinterp.store.tables import read_rows
 from mechinterp.study import selection
 from mechinterp.study.progress import progress
@@ -117,10 +119,10 @@ def _clip_voice(folder: Path) -> tuple[Callable[[str], Audio], list[str]]:
 
     from mechinterp.store.audio import SUFFIXES, read_clip
 
-    paths = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in SUFFIXES)
+    paths = [path for path in visible(folder) if path.suffix.lower() in SUFFIXES]
     if not paths:
         raise UserError(f"{folder} holds no clips. Each should be one word, named after it: very.wav.")
-    read = {path.stem.lower(): read_clip(path) for path in paths}
+    read = {composed(path.stem).lower(): read_clip(path) for path in paths}
     clips = {word: resample_poly(audio, RATE, rate) for word, (audio, rate) in read.items()}
     return clips.__getitem__, list(clips)
 
@@ -190,10 +192,10 @@ def audit(
         items, speakers, targets = [], {str(clips): say}, words  # type: ignore[dict-item]
     recogniser = load_judge(judge, device)
     recogniser.check(_bare_item(words))
-    trials, heard = [], []
+    trials, heard, labels = [], [], distinct_labels(speakers)
     for name, say in speakers.items():
         rows = concatenation_audit(recogniser, list(_trials(say, items, targets)), counts)
-        trials += [{"voice": name} | row for row in rows]
+        trials += [{"voice": labels[name]} | row for row in rows]
         heard += vocabulary_audit(recogniser, say, words)
     return _summarised(pd.DataFrame(trials), pd.DataFrame(heard))
 

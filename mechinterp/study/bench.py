@@ -199,9 +199,8 @@ class Bench:
             }
             for key, (item, take) in zip(keys, takes, strict=True)
         ]
-        table = score_takes(rows, {item.id: item for item, _ in takes}).rename(columns={"take_id": "output"})
-        if self.study.method == "paper":
-            table = table.assign(count=table.count_a, exact=table.exact_a)
+        table = score_takes(rows, {item.id: item for item, _ in takes}, self.study.method)
+        table = table.rename(columns={"take_id": "output"})
         kept = "item_id family template k seed text output transcript count exact degenerate hit_cap"
         lengths, cut_short = zip(*((len(take.frames), take.edit_cut_short) for _, take in takes), strict=True)
         return table[kept.split()].assign(length=lengths, cut_short=cut_short)

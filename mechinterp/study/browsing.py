@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
-import numpy as np
 import pandas as pd
 
 from mechinterp.analysis.attention import unit_columns
+from mechinterp.judge.labels import outcomes
 from mechinterp.report.pictures import attention_png, spectrogram_png
 from mechinterp.report.style import ARM_STYLES
 from mechinterp.stimuli import CONTROL, REPEATED, Item
@@ -17,17 +17,20 @@ from mechinterp.study.progress import progress
 from mechinterp.study.run import Run
 
 _ARMS = {REPEATED: "repeated", CONTROL: "control", "sentence_rep": "repeated sentence"}
+_OUTCOMES = {
+    "correct": "exact",
+    "empty": "empty or noise",
+    "degenerate": "empty or noise",
+    "loop": "out of budget",
+    "overcount": "too many",
+    "undercount": "too few",
+    "miscount": "wrong words or order",
+}
 
 
-def _outcomes(takes: pd.DataFrame) -> np.ndarray:
-    rules = {
-        "exact": takes.exact,
-        "empty or noise": takes.degenerate,
-        "out of budget": takes.hit_cap,
-        "too many": takes["count"] > takes.expected,
-        "too few": takes["count"] < takes.expected,
-    }
-    return np.select(list(rules.values()), list(rules), default="wrong words or order")
+def _outcomes(takes: pd.DataFrame) -> pd.Series:
+    """By `count` and `exact` alone, also where the paper's labels read the duration."""
+    return pd.Series(outcomes(takes, "default"), takes.index).map(_OUTCOMES)
 
 
 def _twins(takes: pd.DataFrame) -> list[str | None]:
@@ -51,19 +54,19 @@ def _picture(run: Run, name: str, draw: Callable[[], bytes]) -> str:
     return quote(name)
 
 
-def _sound(run: Run, take_id: str) -> dict[str, Any]:
+def _sound(run: Run, take_id: str, clip_key: str) -> dict[str, Any]:
     if not run.speaks or not (clip := run.folder.clip(take_id)).exists():
         return {}
-    drawn = _picture(run, take_id, lambda: spectrogram_png(*read_clip(clip)))
+    drawn = _picture(run, f"{take_id}.{clip_key}", lambda: spectrogram_png(*read_clip(clip)))
     return {"audio": quote(f"audio/{clip.name}"), "spectrogram": drawn}
 
 
-def _attention(run: Run, stored: TakeStates, item: Item, layer: int, head: int) -> dict[str, Any]:
+def _attention(run: Run, stored: TakeStates, key: str, item: Item, layer: int, head: int) -> dict[str, Any]:
     spans = stored.text_spans
     if not len(stored.frames) or not len(spans):
         return {}
     drawn = _picture(
-        run, f"{stored.id}.{layer}.{head}", lambda: attention_png(stored.attention_at(layer)[head])
+        run, f"{stored.id}.{key}.{layer}.{head}", lambda: attention_png(stored.attention_at(layer)[head])
     )
     columns = unit_columns(item.text, item.units, spans)
     units = (
@@ -84,9 +87,10 @@ def browsable_takes(run: Run) -> list[dict[str, Any]]:
         take_id: rows[["start_s", "end_s"]].to_numpy().tolist()
         for take_id, rows in run.copies.dropna().groupby("take_id")
     }
-    pointer, listed = run.summary.get("pointing", {}), []
+    pointer, listed = run.current_summary().get("pointing", {}), []
+    made, heard = run.generated(), run.heard()
     with (
-        States(run.folder.states_files() if "head" in pointer else []) as states,
+        States(run.states_files() if "head" in pointer else []) as states,
         progress("Drawing takes", len(takes)) as advance,
     ):
         for take in takes.to_dict("records"):
@@ -101,9 +105,16 @@ def browsable_takes(run: Run) -> list[dict[str, Any]]:
                 | {"id": take_id, "arm": arm, "colour": ARM_STYLES.get(arm, {}).get("color", "#555555")}
                 | {"condition": take["condition"] or "none", "copies": copies.get(take_id, [])}
                 | ({"seconds": take["duration_s"]} if run.speaks else {})
-                | _sound(run, take_id)
+                | _sound(run, take_id, heard[take_id].get("clip", "0")[:8])
                 | (
-                    _attention(run, states[take_id], item, pointer["layer"], pointer["head"])
+                    _attention(
+                        run,
+                        states[take_id],
+                        made[take_id].get("key", "0")[:8],
+                        item,
+                        pointer["layer"],
+                        pointer["head"],
+                    )
                     if take_id in states
                     else {}
                 )

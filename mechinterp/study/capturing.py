@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 
 from mechinterp.errors import UserError
 from mechinterp.store.states import DamagedFileError, States
@@ -14,17 +13,21 @@ from mechinterp.take import Take
 _MAX_FILE_BYTES, _MAX_FILE_TAKES = 1 << 30, 32
 
 
-def _stored_ids(run: Run) -> set[str]:
-    ids: set[str] = set()
+def set_aside_unusable_states(run: Run) -> None:
     for path in run.folder.states_files():
         try:
-            with States([path]) as states:
-                ids.update(states)
+            fault = "" if run.holds_current_states(path) else "holds the states of other takes"
         except DamagedFileError:
-            with suppress(FileNotFoundError):  # another shard was first
-                path.replace(path.with_suffix(".damaged"))
-            note(f"{path} is damaged. It has been set aside, and its takes will be captured again.")
-    return ids
+            fault = "is damaged"
+        if fault:
+            run.folder.set_aside(path)
+            note(f"{path} {fault}. It has been moved to outdated/, and its takes will be captured again.")
+
+
+def _stored_ids(run: Run) -> set[str]:
+    set_aside_unusable_states(run)
+    with States(run.folder.states_files()) as states:
+        return set(states)
 
 
 def _bytes_of(run: Run, take: Take) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from mechinterp.backbones import needs
+from mechinterp.compute.fast_paths import fast_paths_are_on
 from mechinterp.errors import UserError
 from mechinterp.study.process import collect_garbage_less
 from mechinterp.study.settings import Study
@@ -87,7 +88,12 @@ def _spread(studies: Sequence[tuple[Study, Path]], workers: int | None, home: st
     # One call a process, so that each model leaves its GPU before the next arrives.
     task = ray.remote(num_cpus=cores, num_gpus=int(on_gpus), max_retries=_RETRIES, max_calls=1)(_work)
     pending = [
-        task.remote(study, out.resolve(), Shard(i, count), home)
+        task.remote(
+            study if fast_paths_are_on() else study.updated(fast_paths=False),
+            out.resolve(),
+            Shard(i, count),
+            home,
+        )
         for study, out in studies
         for i in range(count)
     ]

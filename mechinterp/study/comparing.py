@@ -1,6 +1,6 @@
 """Several runs or tables together: the panel, and the regression gate."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -13,8 +13,10 @@ from mechinterp.analysis.result import Result
 from mechinterp.analysis.selection import baseline as without_ablations
 from mechinterp.analysis.selection import flagged
 from mechinterp.errors import UserError, require_method
+from mechinterp.judge.scoring import scored_by
+from mechinterp.store.places import distinct_labels
 from mechinterp.study.audit import words_missed
-from mechinterp.study.outside import score
+from mechinterp.study.outside import score_files, unnamed_model
 from mechinterp.study.run import Run
 
 Source: TypeAlias = str | Path | Run | pd.DataFrame
@@ -26,10 +28,61 @@ def _run_of(source: Source) -> Run | None:
     return source if isinstance(source, Run) else None
 
 
-def _table(source: Source, judge: str | None, stimuli: str | Path | None, method: str) -> pd.DataFrame:
-    if isinstance(source, pd.DataFrame):
-        return source
-    return score(source.path if isinstance(source, Run) else source, judge, stimuli, method)
+def _tables(
+    sources: Sequence[Source], judge: str | None, stimuli: str | Path | None, method: str
+) -> list[pd.DataFrame]:
+    """Files of one name in two folders are two checkpoints, and so are unlike runs of one name."""
+    runs = [_run_of(source) for source in sources]
+    files = {
+        at: str(unnamed_model(Path(source)))
+        for at, source in enumerate(sources)
+        if isinstance(source, str | Path) and not runs[at]
+    }
+    labels, tables = distinct_labels(files.values()), []
+    for at, (source, run) in enumerate(zip(sources, runs, strict=True)):
+        if run:
+            table = run.scored(judge and run.judge_called(judge), method)
+            tables.append(table.assign(model=_name_among(run, runs)))
+        elif isinstance(source, str | Path):
+            tables.append(score_files(Path(source), labels[files[at]], judge, stimuli, method))
+        else:
+            tables.append(scored_by(source, method))
+    return tables
+
+
+def _name_among(run: Run, runs: Iterable[Run | None]) -> str:
+    namesakes = [other for other in runs if other and other.study.name == run.study.name]
+    if all(other.maker == run.maker for other in namesakes):
+        return str(run.study.name)
+    folders = distinct_labels(str(other.path.resolve()) for other in namesakes)
+    first = next(other for other in namesakes if other.maker == run.maker)
+    return f"{run.study.name} ({folders[str(first.path.resolve())]})"
+
+
+def _require_alike(takes: pd.DataFrame, method: str, one_judge_by: list[str]) -> None:
+    """Refuse to pool or pair takes that answer different questions."""
+    versions = takes.drop_duplicates(["item_id", "text", "units"])
+    for item_id in versions.item_id[versions.item_id.duplicated()]:
+        first, second, *_ = versions[versions.item_id == item_id].itertuples()
+        raise UserError(
+            f"The item {item_id} is {first.text[:80]!r} ({first.units}) for {first.model}, and "
+            f"{second.text[:80]!r} ({second.units}) for {second.model}. Use the same stimuli throughout."
+        )
+    heard = takes[~takes.degenerate]
+    for _, rows in heard.groupby(one_judge_by) if one_judge_by else [(None, heard)]:
+        if len(judged := rows[rows.judge.fillna("") != ""].drop_duplicates("judge")) > 1:
+            first, second, *_ = judged.itertuples()
+            raise UserError(
+                f"Takes of {first.model} were judged by {first.judge}, and takes of {second.model} by "
+                f"{second.judge}. Use one judge."
+            )
+    if method != "paper" and len(ways := heard.groupby("counted_by").model.first()) > 1:
+        raise UserError(
+            f"Takes of {ways['sound']} were counted by sound, and takes of {ways['transcript']} from "
+            "transcripts, which miscount more. Give all the same way."
+            + " A panel can also use --method paper, which counts every transcript."
+            * bool(one_judge_by)
+        )
 
 
 def panel(
@@ -46,7 +99,7 @@ def panel(
     deaf_to = words_missed(Path(audit)) if audit else set()
     runs = [run for run in map(_run_of, sources) if run]
     deaf_to.update(*(run.plan["deaf_to"] for run in runs))
-    takes = pd.concat([_table(source, judge, stimuli, method) for source in sources], ignore_index=True)
+    takes = pd.concat(_tables(sources, judge, stimuli, method), ignore_index=True)
     if len(twice := takes[takes.duplicated(["model", "condition", "item_id", "seed"])]):
         first = twice.iloc[0]
         raise UserError(
@@ -55,8 +108,9 @@ def panel(
         )
     if len(split := takes.groupby("model").architecture.nunique().loc[lambda n: n > 1]):
         raise UserError(f"The model {split.index[0]!r} is listed under several architectures.")
+    _require_alike(takes, method, ["model"])
     result = pooling.panel(flagged(takes, deaf_to), method, bayes)
-    analysed = {str(run.study.name): run.result for run in runs if run.summary}
+    analysed = {_name_among(run, runs): run.result for run in runs if run.summary}
     analysed = {
         name: x
         for name, x in analysed.items()
@@ -80,18 +134,9 @@ def gate(
     """Exact rates paired by item. Counting got worse beyond noise if `worse` is true in any row."""
     if not 0 < alpha <= 0.5:
         raise UserError(f"alpha must be above 0 and at most 0.5, not {alpha}.")
-    tables = [_table(source, judge, stimuli, "default") for source in (baseline, candidate)]
+    tables = _tables([baseline, candidate], judge, stimuli, "default")
     tables = [plain if len(plain := without_ablations(table)) else table for table in tables]
-    before, after = ({*table.judge[~table.degenerate]} - {""} for table in tables)
-    if before and after and before != after:
-        raise UserError(
-            f"The baseline was judged by {min(before)} and the candidate by {min(after)}. Use one judge."
-        )
-    before, after = ({*table.counted_by[~table.degenerate]} for table in tables)
-    if before and after and before != after:
-        raise UserError(
-            "One side was counted by sound and the other from transcripts. Give both the same way."
-        )
+    _require_alike(pd.concat(tables), "default", [])
     return gating.gate(tables[0], tables[1], alpha)
 
 
@@ -99,11 +144,9 @@ def write_panel(out: Path, result: Result, sources: Iterable[Source], method: st
     """The panel's tables and its report."""
     from mechinterp.study.reporting import provenance_of, published_for, write_results
 
-    provenance, runs = {"Method": method}, []
-    for source in sources:
-        if run := _run_of(source):
-            runs.append(run)
-            provenance[str(run.study.name)] = ". ".join(f"{k}: {v}" for k, v in provenance_of(run).items())
-        elif not isinstance(source, pd.DataFrame):
-            provenance[str(source)] = "transcripts or clips from another system"
+    provenance, runs = {"Method": method}, [run for run in map(_run_of, sources) if run]
+    for run in runs:
+        provenance[_name_among(run, runs)] = ". ".join(f"{k}: {v}" for k, v in provenance_of(run).items())
+    files = (str(Path(x).absolute()) for x in sources if isinstance(x, str | Path) and not _run_of(x))
+    provenance |= dict.fromkeys(distinct_labels(files).values(), "transcripts or clips from another system")
     return write_results(out, "Do these checkpoints lose count?", result, provenance, published_for(runs))

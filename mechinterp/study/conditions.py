@@ -23,7 +23,7 @@ _VALUED = {
 }
 
 
-def is_condition(text: str) -> bool:
+def _is_condition(text: str) -> bool:
     name, _, value = text.partition("=")
     return text in _FIXED or (name in _VALUED and bool(re.fullmatch(r"[0-9]+(\.[0-9]+)?", value)))
 
@@ -32,7 +32,7 @@ def condition_changes(condition: str) -> dict[str, float]:
     """What a condition does to the sampling settings."""
     if not condition or condition in _FIXED:
         return _FIXED.get(condition, {})
-    if not is_condition(condition):
+    if not _is_condition(condition):
         raise unknown("condition", condition, [*_FIXED, *(f"{name}=NUMBER" for name in _VALUED)])
     name, _, value = condition.partition("=")
     return {_VALUED[name]: float(value)}

@@ -12,6 +12,7 @@ from mechinterp.judge.normalise import words_of
 from mechinterp.stimuli import Item, items_of
 from mechinterp.stimuli.core import SENTENCE_COUNTS, WORD_COUNTS, sentence_items, word_items
 from mechinterp.stimuli.item import Carrier
+from mechinterp.store.listing import composed
 from mechinterp.store.tables import Row, read_rows
 
 SLOT = "{}"
@@ -66,7 +67,7 @@ def read_custom_items(path: Path) -> list[Item]:
     items: list[Item] = []
     taken = {item.template for item in items_of("core")}
     for row in read_rows(path, ["template", "text", "target"]):
-        template = row["template"].lower()
+        template = composed(row["template"]).lower()
         for column in row.keys() - _OPTIONAL:
             if meant := get_close_matches(column, _OPTIONAL - row.keys(), n=1, cutoff=0.75):
                 raise UserError(f"{path} has a column {column!r}. Did you mean {meant[0]!r}?")

@@ -104,4 +104,6 @@ def export_figures(
         for folder, result in results.items()
         for name, content in _files(result, kinds, sizes)
     }
-    return write_exports(Path(out), files, digest(as_json(result.summary) for result in results.values()))
+    if older := write_exports(Path(out), files, digest(as_json(x.summary) for x in results.values())):
+        note(f"{out} also holds {len(older)} files from an export of other results, such as {older[0]}.")
+    return [Path(out) / name for name in files]

@@ -28,7 +28,7 @@ def _compare(
     by: list[str],
 ) -> Result:
     rows = []
-    with progress("Intervening", len(receivers)) as advance:
+    with bench.run.fast_paths(), progress("Intervening", len(receivers)) as advance:
         for item, seed in receivers:
             rows += bench.outcomes(item, seed, [Condition({"kind": BASELINE}), *conditions(item, seed)])
             advance(1)

@@ -10,8 +10,13 @@ import pandas as pd
 
 from mechinterp.errors import UserError, require_method, unknown
 from mechinterp.judge import DEFAULT_JUDGE
+from mechinterp.judge.counts import units_among
+from mechinterp.judge.labels import PAPER_MIN_RMS
+from mechinterp.judge.normalise import words_of
 from mechinterp.judge.scoring import MEASUREMENTS, score_takes
 from mechinterp.stimuli import SETS, Item, items_of
+from mechinterp.store.listing import composed, visible
+from mechinterp.store.places import label
 from mechinterp.store.tables import Row, read_rows
 from mechinterp.study import selection
 from mechinterp.study.progress import note, progress
@@ -43,11 +48,55 @@ class Catalogue(Mapping[str, Item]):
         return len(self._items)
 
 
+def _require_same_item(row: Row, item: Item) -> None:
+    """An id outlives an edit of the stimulus file, so what a table says of its item is checked."""
+    for column, ours in {"text": item.text, "units": " ".join(item.counted_words)}.items():
+        theirs = row[column] if column == "text" or "counted_by" in row else ""
+        if theirs and theirs != ours and _loosely(theirs) != _loosely(ours):
+            raise row.fault(
+                f"the {column} of {item.id} is {theirs[:80]!r} here, and {ours[:80]!r} in the stimuli. "
+                "Give the stimuli that these takes were made from."
+            )
+
+
+def _loosely(text: str) -> list[str]:
+    return composed(text).casefold().split()
+
+
+def _require_no_ignored_edit(row: Row, take: Any, item: Item) -> None:
+    """Counts are worked out afresh, so a correction to a scored table that cannot reach them is refused."""
+    if row.number("rms") < PAPER_MIN_RMS:  # its counts may have been set to 0 for that alone
+        return
+
+    def differs(*columns: str) -> bool:
+        return any(row.integer(c, getattr(take, c)) != getattr(take, c) for c in columns)
+
+    if differs("count_a", "count_u"):
+        by_sound, written = (units_among(words_of(x), item) for x in (take.heard, take.transcript))
+        if take.counted_by == "sound" and by_sound != written:
+            raise row.fault(
+                f"the transcript of {item.id} has been changed, but this take is counted by sound, from "
+                "the heard column. Correct that column to agree with it."
+            )
+    elif not differs("in_order"):
+        counts = take.count, take.count_a, getattr(take, "default_count", None)
+        verdicts = take.exact, take.exact_a, getattr(take, "default_exact", None)
+        if row.integer("count", take.count) not in counts or (
+            row["exact"] and row.flag("exact") not in verdicts
+        ):
+            raise row.fault(
+                f"count and exact do not follow from the words of {item.id}, which count {take.count}. "
+                f"Correct its {'heard words' if take.counted_by == 'sound' else 'transcript'}, and empty "
+                "those two cells."
+            )
+
+
 def _transcript_take(row: Row, default_model: str, catalogue: Catalogue) -> dict[str, Any]:
-    item_id = row["item_id"].lower()
+    item_id = composed(row["item_id"]).lower()
     if item_id not in catalogue:
         hint = "Your own items need --stimuli."
         raise row.fault(f"{unknown('item id', row['item_id'], catalogue)} {hint}")
+    _require_same_item(row, catalogue[item_id])
     if not row["model"] and "model" in row:
         raise row.fault("the model is empty. Fill it in on every row, or remove the column.")
     model, seed, condition = row["model"] or default_model, row.integer("seed", 0), row["condition"]
@@ -59,7 +108,7 @@ def _transcript_take(row: Row, default_model: str, catalogue: Catalogue) -> dict
         "item_id": item_id,
         "seed": seed,
         "transcript": " ".join(row["transcript"].split()),
-        "judge": row["judge"],
+        "judge": row["judge"] and label(row["judge"]),
         # Our own tables carry the words that were found by sound.
         "words": [(word,) for word in row["heard"].split()] if row["counted_by"].lower() == "sound" else None,
         "hit_cap": row.flag("hit_cap"),
@@ -68,10 +117,11 @@ def _transcript_take(row: Row, default_model: str, catalogue: Catalogue) -> dict
     }
 
 
-def _transcript_takes(path: Path, catalogue: Catalogue) -> list[dict[str, Any]]:
+def _scored_transcripts(path: Path, model: str, catalogue: Catalogue, method: str) -> pd.DataFrame:
     takes, first_seen = [], dict[tuple, str]()
-    for row in read_rows(path, ["item_id", "transcript"]):
-        takes.append(take := _transcript_take(row, path.stem, catalogue))
+    rows = list(read_rows(path, ["item_id", "transcript"]))
+    for row in rows:
+        takes.append(take := _transcript_take(row, model, catalogue))
         key = tuple(take[name] for name in ("model", "condition", "item_id", "seed"))
         if key in first_seen:
             raise row.fault(
@@ -81,16 +131,16 @@ def _transcript_takes(path: Path, catalogue: Catalogue) -> list[dict[str, Any]]:
         first_seen[key] = row.where.rpartition(", ")[2]
     if not takes:
         raise UserError(f"{path} has a header and no rows.")
-    return takes
+    table = score_takes(takes, catalogue, method)
+    if "counted_by" in rows[0]:
+        for row, scored in zip(rows, table.itertuples(), strict=True):
+            _require_no_ignored_edit(row, scored, catalogue[scored.item_id])
+    return table
 
 
 def _item_of_clip(path: Path, ids: set[str]) -> tuple[str, str, str]:
     """The item id, the rest of the name, and any condition after "@". The longest id wins."""
-    from mechinterp.study.conditions import is_condition
-
-    name, _, condition = path.stem.lower().partition("@")
-    if not is_condition(condition):  # then it is part of the "anything"
-        name, condition = path.stem.lower(), ""
+    name, _, condition = composed(path.stem).lower().partition("@")
     item_id = name
     while item_id and item_id not in ids:
         item_id = item_id.rpartition("_")[0]
@@ -99,15 +149,14 @@ def _item_of_clip(path: Path, ids: set[str]) -> tuple[str, str, str]:
     return item_id, name[len(item_id) :], condition
 
 
-def _clip_takes(folder: Path, catalogue: Catalogue) -> dict[Path, dict[str, Any]]:
+def _clip_takes(folder: Path, model: str, catalogue: Catalogue) -> dict[Path, dict[str, Any]]:
     from mechinterp.store.audio import SUFFIXES, clip_seconds
 
-    visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    paths = [path for path in visible if path.suffix.lower() in SUFFIXES]
+    paths = [path for path in visible(folder) if path.suffix.lower() in SUFFIXES]
     if not paths:
         raise UserError(f"{folder} holds no clips ({', '.join(SUFFIXES)}).")
     ids, stems = set(catalogue), Counter(path.stem.lower() for path in paths)
-    for other in set(visible) - set(paths):
+    for other in set(visible(folder)) - set(paths):
         if other.stem.lower() not in stems:  # a sidecar of a clip is no loss
             note(f"Not scored, since it is not a clip that can be read ({', '.join(SUFFIXES)}): {other}")
     named = {path: _item_of_clip(path, ids) for path in paths}
@@ -121,12 +170,11 @@ def _clip_takes(folder: Path, catalogue: Catalogue) -> dict[Path, dict[str, Any]
         clips_of[item_id, condition] += 1
         if (twin := first_seen.setdefault((item_id, condition, seed), path)) != path:
             raise UserError(f"{twin} and {path} are both seed {seed} of {item_id}. Remove or rename one.")
-        model = folder.resolve().name
         takes[path] = {
             "model": model,
             "architecture": model,
             "condition": condition,
-            "take_id": path.stem,
+            "take_id": composed(path.stem),
             "item_id": item_id,
             "seed": seed,
         }
@@ -134,13 +182,13 @@ def _clip_takes(folder: Path, catalogue: Catalogue) -> dict[Path, dict[str, Any]
 
 
 def _audio_takes(
-    folder: Path, catalogue: Catalogue, name: str, method: str, device: str | None
+    folder: Path, model: str, catalogue: Catalogue, name: str, method: str, device: str | None
 ) -> list[dict[str, Any]]:
     from mechinterp.judge.hearing import hear, load_judge
     from mechinterp.judge.pool import clip_mapper
     from mechinterp.store.audio import read_clip
 
-    takes = _clip_takes(folder, catalogue)
+    takes = _clip_takes(folder, model, catalogue)
     judge = load_judge(name, device)
     for take in takes.values():
         judge.check(catalogue[take["item_id"]])
@@ -150,31 +198,46 @@ def _audio_takes(
 
     with progress("Judging", len(takes)) as advance, clip_mapper(judge) as each:
         for take, hearing in zip(takes.values(), each(heard, takes), strict=True):
-            take |= hearing | {"judge": name}
+            take |= hearing | {"judge": label(name)}
             advance(1)
     return list(takes.values())
+
+
+def unnamed_model(path: Path) -> Path:
+    """What stands for the model of takes that name none: their folder, or their file without its suffix."""
+    return path.resolve() if path.is_dir() else path.absolute().with_suffix("")
+
+
+def score_files(
+    path: Path,
+    model: str,
+    judge: str | None,
+    stimuli: str | Path | None,
+    method: str,
+    device: str | None = None,
+) -> pd.DataFrame:
+    catalogue = Catalogue(stimuli)
+    if not path.is_dir():
+        return _scored_transcripts(path, model, catalogue, method)
+    takes = _audio_takes(path, model, catalogue, str(judge or DEFAULT_JUDGE), method, device)
+    return score_takes(takes, catalogue, method)
 
 
 def score(
     source: str | Path,
     judge: str | None = None,
     stimuli: str | Path | None = None,
-    method: str = "default",
+    method: str | None = None,
     device: str | None = None,
 ) -> pd.DataFrame:
-    """The table of takes for a CSV of transcripts, a folder of clips, or a run folder."""
-    require_method(method)
+    """The table of takes for a CSV of transcripts, a folder of clips, or a run folder by its own method."""
+    require_method(method or "default")
     path = Path(source)
-    if (path / "study.json").exists():
-        from mechinterp.study.run import Run
+    if not (path / "study.json").exists():
+        return score_files(
+            path, composed(unnamed_model(path).name), judge, stimuli, method or "default", device
+        )
+    from mechinterp.study.run import Run
 
-        run = Run(path)
-        if judge and judge not in run.judge_names:
-            raise UserError(f"{judge} has not heard {path}. Run: mechinterp judge {path} --judge {judge}")
-        return run.scored(judge, method)
-    catalogue = Catalogue(stimuli)
-    if path.is_dir():
-        takes = _audio_takes(path, catalogue, judge or DEFAULT_JUDGE, method, device)
-    else:
-        takes = _transcript_takes(path, catalogue)
-    return score_takes(takes, catalogue, method)
+    run = Run(path)
+    return run.scored(judge and run.judge_called(judge), method)

@@ -68,12 +68,14 @@ def patch_counts(run: Run) -> Result:
     note("Fitting directions")
     accuracy = design.carrier_accuracy()
     run.plan["frozen"].setdefault("design", described)
-    run.folder.write_study(run.plan)
+    run.save_plan()
 
     key = digest(
         [
             json.dumps([described, bench.heard_kind], sort_keys=True),
             *(item.id for item in bench.items(REPEATED)),
+            *(item.text for item in run.items.values() if item.set == "custom"),
+            *([str(run.study.budget_s)] if run.study.budget_s else []),
         ]
     )
     stages = {"Positive control": design.control_conditions, "Patching": design.main_conditions}
@@ -83,7 +85,5 @@ def patch_counts(run: Run) -> Result:
     )
     changes = _exploratory_because(run, described)
     result.summary |= {"exploratory": bool(changes), "exploratory_because": changes, "design": described}
-    run.folder.write_results(
-        result.tables, {"model": run.study.name, "patching": result.summary}, patching=True
-    )
+    run.write_results("patching", Result(result.tables, {"patching": result.summary}))
     return result

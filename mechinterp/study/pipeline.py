@@ -25,7 +25,9 @@ def resolved(
         chosen = Study.read(path, **settings)
     else:
         chosen = Study.of(settings if "model" in settings else {"model": "demo"} | QUICK | settings)
-    name = path.stem if path and "model" not in settings else re.sub(r"[^\w.-]+", "-", str(chosen.name))
+    # From the model as written: two checkpoints in different folders may share a label.
+    written = settings.get("name") or settings.get("model") or str(chosen.name)
+    name = path.stem if path and "model" not in settings else re.sub(r"[^\w.-]+", "-", written)
     return chosen, Path(out or Path("artifacts") / name.strip(".-"))
 
 

@@ -14,15 +14,8 @@ from mechinterp.study.shards import Shard
 
 
 def _write(run: Run) -> None:
-    folder = run.folder
-    before = folder.read_study()["settings"] if folder.study_path.exists() else {}
-    run.plan = continued(folder, run.plan)
-    if (
-        any(before.get(key) != run.plan["settings"][key] for key in ("patching", "judge"))
-        and "patching" in folder.summary()
-    ):
-        folder.write_results({}, {}, patching=True)  # outdated; its takes stay, so patching again is quick
-    folder.write_study(run.plan)
+    run.plan = continued(run.folder, run.plan)
+    run.save_plan()
 
 
 def open_run(study: Study, path: str | Path, shard: Shard | None = None) -> Run:
@@ -45,7 +38,8 @@ def open_run(study: Study, path: str | Path, shard: Shard | None = None) -> Run:
         path, continued(folder, make_plan(study, model, items) | {"judges": {}, "deaf_to": deaf_to}), shard
     )
     run.model = model
-    require_conformance(model, [item.text for item in run.items.values()])
+    with run.fast_paths():
+        require_conformance(model, [item.text for item in run.items.values()])
     for name in run.judge_names:
         run.judge(name)
     if "likelihood" in study.analyses:

@@ -55,6 +55,10 @@ def _planned(run: Run) -> pd.DataFrame:
     plan["top"] = np.where(headline, _TOP, 1)
     plan["top"] = plan.groupby(window).top.transform("max")  # two lags can be the same window
     plan["key"] = [" ".join(map(str, row)) for row in plan[[*window, "top"]].to_numpy()]
+    made = run.generated()
+    plan["key"] = [
+        f"{key} {made[t].get('key', '')}".strip() for key, t in zip(plan.key, plan.take_id, strict=True)
+    ]
     return plan
 
 

@@ -11,28 +11,30 @@ from mechinterp.backbones.registry import PRESETS
 from mechinterp.report import wording
 from mechinterp.report.page import report_page
 from mechinterp.report.reference import beside_counting
-from mechinterp.store.run_folder import RunFolder, as_json, read_results
+from mechinterp.report.sections import SECTIONS
+from mechinterp.store.places import label
+from mechinterp.store.run_folder import RunFolder, as_json, read_json
 from mechinterp.study.browsing import browsable_takes
 from mechinterp.study.run import Run
 
 
 def shortfalls(run: Run) -> list[str]:
     """What the settings ask for that the results lack."""
-    summary, analyses = run.summary, run.study.analyses
+    summary, analyses = run.current_summary(), run.study.analyses
     lines = [f"{count} of {total} takes are not {done}." for done, (count, total) in run.unfinished().items()]
     if absent := [wording.TITLES[name] for name in analyses if name not in summary]:
         lines.append(f"No results yet for: {', '.join(absent)}.")
-    if summary.get("covers", run.coverage) != run.coverage:
-        lines.append("The settings have changed since the results were computed.")
+    if run.outdated():
+        lines.append("The settings have changed since some results were computed, so those are left out.")
     return lines and [*lines, "To finish it, give this folder to mechinterp run."]
 
 
 def provenance_of(run: Run) -> dict[str, str]:
     plan, study = run.plan, run.study
     left_out = "; ".join(f"{item_id} ({reason})" for item_id, reason in plan["past_limit"].items())
-    templates = run.summary.get("behavior", {}).get("unscorable_templates", ())
+    templates = run.current_summary().get("behavior", {}).get("unscorable_templates", ())
     entries = {
-        "Checkpoint": f"{study.model} ({plan['model']['revision']})",
+        "Checkpoint": f"{label(study.model)} ({plan['model']['revision']})",
         "Run on": f"{plan['model']['device']}, {plan['model']['dtype']}",
         "Items and seeds": f"{len(plan['selected'])} items; seeds {', '.join(map(str, study.seeds))}",
         "Left out as too long for the model": left_out,
@@ -40,7 +42,7 @@ def provenance_of(run: Run) -> dict[str, str]:
         "Sampling": ", ".join(
             f"{k} {v}" for k, v in plan["sampling"].items() if v is not None and v is not False
         ),
-        "Judge": f"{study.judge} ({plan['judges'][study.judge]['revision']})"
+        "Judge": f"{label(study.judge)} ({plan['judges'][study.judge]['revision']})"
         if study.judge
         else "none: the model writes text",
         "Method": study.method,
@@ -53,17 +55,20 @@ def published_for(runs: Iterable[Run]) -> tuple[pd.DataFrame, str]:
     presets = {
         spelling.lower(): name for name, preset in PRESETS.items() for spelling in (name, preset.model)
     }
-    return beside_counting({presets.get(run.study.model.lower(), ""): run.result for run in runs})
+    return beside_counting({presets.get(run.study.model.lower(), ""): run.current_result() for run in runs})
 
 
 def report(run: Run) -> Path:
     """Write report.html and figures/, from whatever the run holds so far, even while it is running."""
     title, takes = f"Does {run.study.name} lose count?", browsable_takes(run)
     page, figures = report_page(
-        title, run.result, provenance_of(run), shortfalls(run), published_for([run]), takes
+        title, run.current_result(), provenance_of(run), shortfalls(run), published_for([run]), takes
     )
     for name, svg in figures.items():
         run.folder.write_file(f"figures/{name}.svg", svg)
+    for name in {plot.name for section in SECTIONS.values() for plot in section.plots} - figures.keys():
+        if (path := run.path / "figures" / f"{name}.svg").exists():
+            run.folder.set_aside(path)
     run.folder.write_file(run.folder.report_path.name, page.encode())
     return run.folder.report_path
 
@@ -77,8 +82,9 @@ def write_results(
 ) -> Path:
     """Each table as CSV, summary.json and report.html, side by side in `out`."""
     folder = RunFolder(out)
-    for name in read_results(out)[0].keys() - result.tables.keys() if (out / "summary.json").exists() else ():
-        folder.file(f"{name}.csv").unlink()  # outdated
+    listed = read_json(out / "summary.json").get("tables", ()) if (out / "summary.json").exists() else ()
+    for name in set(listed) - result.tables.keys():
+        folder.set_aside(folder.file(f"{name}.csv"))
     for name, table in result.tables.items():
         folder.write_table(name, table)
     folder.write_file("summary.json", as_json(result.summary | {"tables": list(result.tables)}).encode())

@@ -5,9 +5,17 @@ from typing import Any
 from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling
 from mechinterp.store.run_folder import RunFolder
+from mechinterp.study.locations import located
 
 FRAMES = "frames"  # the folder of generated tokens
 Plan = dict[str, Any]
+
+
+def read_plan(folder: RunFolder) -> Plan:
+    try:
+        return located(folder.read_study(), folder.path)
+    except KeyError as error:
+        raise UserError(f"{folder.study_path} is damaged: it has no {error.args[0]}.") from error
 
 
 def differences(old: Plan, new: Plan, has_states: bool) -> list[str]:
@@ -47,7 +55,7 @@ def continued(folder: RunFolder, plan: Plan) -> Plan:
     """The plan with what the folder's finished work rests on. A folder without any binds nothing."""
     if not folder.study_path.exists():
         return plan
-    old = folder.read_study()
+    old = read_plan(folder)
     if not folder.has_records(FRAMES) and "design" not in old["frozen"]:
         return plan
     require_same(folder, old, plan)

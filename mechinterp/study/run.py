@@ -12,14 +12,18 @@ import pandas as pd
 
 from mechinterp import judge as judging
 from mechinterp.analysis.result import Result
+from mechinterp.compute.fast_paths import fast_paths, fast_paths_are_on
 from mechinterp.errors import UserError, out_of_memory
+from mechinterp.judge.labels import PAPER_MIN_RMS
 from mechinterp.judge.scoring import score_takes
 from mechinterp.stimuli import CONTROL, REPEATED, Item
-from mechinterp.store.run_folder import Records, RunFolder, digest
+from mechinterp.store.places import distinct_labels, label
+from mechinterp.store.run_folder import Records, RunFolder, as_json, digest, read_tables
 from mechinterp.store.states import States
 from mechinterp.study.conditions import ORACLE
+from mechinterp.study.locations import as_stored
 from mechinterp.study.progress import note
-from mechinterp.study.resuming import FRAMES, continued, require_same
+from mechinterp.study.resuming import FRAMES, continued, read_plan, require_same
 from mechinterp.study.settings import STATE_ANALYSES, Study
 from mechinterp.study.shards import Shard
 from mechinterp.take import Take
@@ -29,6 +33,7 @@ if TYPE_CHECKING:
 
 Arguments = ParamSpec("Arguments")
 Output = TypeVar("Output")
+PARTS = ("analyses", "patching")  # of the results, each written on its own
 _CAPTURED_SETS = ("core", "extension", "custom")
 _CAPTURED_FAMILIES = (REPEATED, CONTROL, "sentence_rep")
 
@@ -52,7 +57,7 @@ class Run:
     ) -> None:
         self.folder = RunFolder(path)
         self.path = self.folder.path
-        self.plan = plan or self.folder.read_study()
+        self.plan = plan or read_plan(self.folder)
         self.shard = shard
         self._follows_folder = plan is None
         self._judges: dict[str, Judge] = {}
@@ -62,16 +67,17 @@ class Run:
         """Keep other commands out of the folder meanwhile. Shards share it, and take no lock."""
         with nullcontext() if self.shard else self.folder.locked(note):
             self.require_unchanged()
-            stored = self.folder.read_study()
+            stored = read_plan(self.folder)
             if stored["settings"] != self.plan["settings"]:  # another command came between
                 if self._follows_folder:
                     self.plan = stored
                     vars(self).pop("items", None)
                 else:
                     self.plan = continued(self.folder, self.plan)
-                    self.folder.write_study(self.plan)
+                    self.save_plan()
             try:
-                yield
+                with self.fast_paths():
+                    yield
             except RuntimeError as error:
                 if type(error).__name__ == "OutOfMemoryError":  # by name, so that torch need not be loaded
                     raise out_of_memory(str(self.study.name)) from error
@@ -79,7 +85,20 @@ class Run:
 
     def require_unchanged(self) -> None:
         """Another command may have restarted the folder, with other settings, since this one opened it."""
-        require_same(self.folder, self.folder.read_study(), self.plan)
+        require_same(self.folder, read_plan(self.folder), self.plan)
+
+    def save_plan(self) -> None:
+        summary = self.folder.summary()
+        if summary and "made_from" not in summary and self.folder.study_path.exists():
+            before = Run(self.path)  # the last moment at which these results' settings are known
+            made_from = {
+                part: before.basis(part) if before.is_current(part) else {"settings": ""} for part in PARTS
+            }
+            self.folder.write_summary(summary | {"made_from": made_from})
+        self.folder.write_study(as_stored(self.plan, self.path))
+
+    def fast_paths(self) -> fast_paths:
+        return fast_paths(fast_paths_are_on() and self.study.fast_paths)
 
     @property
     def study(self) -> Study:
@@ -157,10 +176,41 @@ class Run:
             judge = self._judges[name] = load_judge(name, self.study.device)
             for item in self.items.values():
                 judge.check(item)
-            # Each judge, revision and counting rule keeps its own records.
-            key = digest([judge.revision, str(judging.VERSION)])
-            self.plan["judges"][name] = {"revision": judge.revision, "records": f"heard/{key}"}
+            # Each revision keeps its own records. What a run has heard stands when the counting rule changes.
+            new = {
+                "revision": judge.revision,
+                "records": f"heard/{digest([judge.revision, str(judging.VERSION)])}",
+            }
+            known = (entry for entry in self.plan["judges"].values() if entry["revision"] == judge.revision)
+            self.plan["judges"][name] = next(known, new)
         return self._judges[name]
+
+    @property
+    def judge_labels(self) -> dict[str, str]:
+        return distinct_labels(self.judge_names)
+
+    def judge_called(self, name: str) -> str:
+        for judge, its_label in self.judge_labels.items():
+            if str(name) in (judge, its_label) or str(Path(name).expanduser().resolve()) == judge:
+                return judge
+        raise UserError(f"{name} has not heard {self.path}. Run: mechinterp judge {self.path} --judge {name}")
+
+    @property
+    def maker(self) -> tuple:
+        """Runs with the same maker hold takes of one checkpoint."""
+        return self.plan["model"]["revision"], self.plan["model"]["dtype"], self.plan["sampling"]
+
+    def holds_current_states(self, path: Path) -> bool:
+        """Whether a file holds this model's states, of the takes as they are now."""
+        model, made = self.plan["model"], self.generated()
+        about = {"revision": model["revision"], "dtype": model["dtype"], **self.plan["capture"]}
+        with States([path]) as states:
+            pairs = ((states[t].frames.ravel(), np.ravel(made[t]["frames"])) for t in states if t in made)
+            alike = self.has_states and not states.difference(path, **about)
+            return alike and all(np.array_equal(*pair) for pair in pairs)
+
+    def states_files(self) -> list[Path]:
+        return list(filter(self.holds_current_states, self.folder.states_files()))
 
     def release_judges(self) -> None:
         self._judges.clear()
@@ -172,7 +222,9 @@ class Run:
         """What a judge heard in each take. A text model's takes carry their own transcript."""
         if not self.speaks:
             return self.generated()
-        return self.folder.records(self.plan["judges"][judge or self.judge_names[0]]["records"])
+        made = self.generated()
+        heard = self.folder.records(self.plan["judges"][judge or self.judge_names[0]]["records"])
+        return {t: x for t, x in heard.items() if t in made and x.get("take") == made[t].get("key")}
 
     def unfinished(self) -> dict[str, tuple[int, int]]:
         """For each stage with takes left to do: how many, and of how many."""
@@ -183,7 +235,7 @@ class Run:
             wanted,
         )
         if set(self.study.analyses) & set(STATE_ANALYSES):
-            with States(self.folder.states_files()) as states:
+            with States(self.states_files()) as states:
                 left["captured"] = self.to_capture.keys() - states.keys(), self.to_capture.keys()
         return {stage: (len(missing), len(needed)) for stage, (missing, needed) in left.items() if missing}
 
@@ -215,7 +267,7 @@ class Run:
                 raise UserError(
                     f"{missing} of {len(wanted)} takes are not ready. Run: mechinterp {command} {self.path}"
                 )
-        rows = []
+        rows, heard_by = [], self.judge_labels.get(judge or study.judge or "", "")
         for take_id, want in wanted.items():
             about = {
                 "model": study.name,
@@ -224,11 +276,13 @@ class Run:
                 "take_id": take_id,
                 "item_id": want.item.id,
                 "seed": want.seed,
-                "judge": judge or study.judge or "",
+                "judge": heard_by,
                 "hit_cap": made[take_id]["hit_cap"],
                 "frames": length_of(made[take_id]),
                 "redraws": made[take_id]["redraws"],
             }
+            if "clip" not in heard[take_id]:  # heard by the first counting rule, whose counts it keeps
+                about["min_rms"] = PAPER_MIN_RMS
             # A text model's words come from its transcript, not from any sound.
             rows.append(heard[take_id] | about | ({} if self.speaks else {"words": None}))
         return score_takes(rows, self.items, method or study.method)
@@ -241,9 +295,10 @@ class Run:
     def copies(self) -> pd.DataFrame:
         """Each unit heard in each take, numbered from 1, with its times and frames."""
         rate, heard = self.plan["model"]["frame_rate"] or 1, self.heard()
-        rows = []
+        takes, rows = self.scored(finished_only=True), []
+        counted = set(takes.take_id[~takes.degenerate]) if len(takes) else set()
         for take_id, want in self.wanted.items():
-            units = set(want.item.counted_words)
+            units = set(want.item.counted_words if take_id in counted else ())
             words = [word for word in heard.get(take_id, {}).get("words") or () if word[0] in units]
             rows += [(take_id, copy, *word) for copy, word in enumerate(words, 1)]
         table = pd.DataFrame(rows, columns=["take_id", "copy", "word", "start_s", "end_s"])
@@ -251,25 +306,90 @@ class Run:
         table = table.assign(first_frame=start.astype(int), last_frame=np.ceil(end - 1e-6).astype(int) - 1)
         return table if self.speaks else table.assign(start_s=np.nan, end_s=np.nan)
 
+    def basis(self, part: str) -> dict[str, str]:
+        """Digests of what a part of the results rests on. Finished work that is absent gives none."""
+        study, plan, wanted = self.study, self.plan, self.wanted
+        judges = [plan["judges"][name]["revision"] for name in self.judge_names]
+        shared = [study.name, self.maker, study.method, judges[:1]]
+        if part == "patching":
+            own = [item.text for item in self.items.values() if item.set == "custom"]
+            return {"settings": digest([as_json([shared, study.patching.model_dump(), study.budget_s, own])])}
+        chosen = [
+            study.q_cells,
+            study.q_windows,
+            label(study.likelihood_model),
+            plan["deaf_to"],
+            plan["capture"],
+        ]
+        basis = {"settings": digest([as_json([shared, chosen, judges]), *wanted])}
+        for name, field, records in ("takes", "key", self.generated()), ("clips", "clip", self.heard()):
+            if wanted.keys() <= records.keys():
+                basis[name] = digest(records[take_id].get(field, "") for take_id in wanted)
+        return basis
+
+    def is_current(self, part: str) -> bool:
+        summary = self.folder.summary()
+        if "made_from" in summary:
+            was, now = summary["made_from"].get(part), self.basis(part)
+            return was is None or all(was.get(k, now[k]) == now[k] for k in now)
+        covers = digest([*self.wanted, *self.judge_names])  # all that results used to record
+        return part == "patching" or summary.get("covers", covers) == covers
+
+    def write_results(self, part: str, result: Result) -> None:
+        self.save_plan()
+        made_from = self.folder.summary().get("made_from", {}) | {part: self.basis(part)}
+        summary = {"model": self.study.name, **result.summary, "made_from": made_from}
+        self.folder.write_results(result.tables, summary, patching=part == "patching")
+
+    def outdated(self) -> list[str]:
+        """The parts of the results that were computed for other settings or takes."""
+        summary = self.folder.summary()
+        present = (part for part, key in zip(PARTS, ("method", "patching"), strict=True) if key in summary)
+        return [part for part in present if not self.is_current(part)]
+
+    def current_summary(self) -> dict[str, Any]:
+        summary, outdated = self.folder.summary(), self.outdated()
+
+        def kept(name: str) -> bool:
+            return PARTS[name.startswith("patching")] not in outdated
+
+        current = {name: part for name, part in summary.items() if kept(name)}
+        tables = list(filter(kept, summary.get("tables", ())))
+        if not current.keys() & {"method", "patching"}:
+            return {}
+        return {"model": self.study.name} | current | {"tables": tables}
+
+    def current_result(self) -> Result:
+        summary = self.current_summary()
+        return Result(read_tables(self.path / "results", summary.get("tables", ())), summary)
+
+    def _require_results(self) -> None:
+        if outdated := self.outdated():
+            command = "patch" if outdated == ["patching"] else "run"
+            message = (
+                f"The results in {self.path} ({' and '.join(outdated)}) are of other settings or takes than "
+                f"it has now. Run: mechinterp {command} {self.path}"
+            )
+            if not self.current_summary():
+                raise UserError(message)
+            note(message)
+
     @property
     def results(self) -> dict[str, pd.DataFrame]:
-        return self.folder.results()
+        return self.result.tables
 
     @property
     def summary(self) -> dict[str, Any]:
-        return self.folder.summary()
+        self._require_results()
+        return self.current_summary()
 
     @property
     def result(self) -> Result:
-        return Result(self.results, self.summary)
-
-    @property
-    def coverage(self) -> str:
-        """Changes whenever the settings ask for other takes or another judge, which outdates results."""
-        return digest([*self.wanted, *self.judge_names])
+        self._require_results()
+        return self.current_result()
 
     def _repr_html_(self) -> str:
-        return self.result._repr_html_()
+        return self.current_result()._repr_html_()
 
     def __repr__(self) -> str:
         return f"<run of {self.study.name} in {self.path}>"

@@ -10,6 +10,7 @@ from mechinterp.analysis.thresholds import Thresholds
 from mechinterp.errors import UserError, invalid, require_method, unknown
 from mechinterp.sampling import KINDS
 from mechinterp.stimuli import CONTROL, FAMILIES, REPEATED, SETS
+from mechinterp.store.places import label
 from mechinterp.store.settings_file import plain_keys, read_settings
 from mechinterp.study.conditions import condition_changes
 from mechinterp.study.patch_settings import Patching
@@ -66,6 +67,7 @@ class Study(BaseModel):
     device: str | None = None
     dtype: str | None = None
     batch_size: int | None = Field(None, ge=1)
+    fast_paths: bool = True
 
     @field_validator(
         "seeds", "sets", "families", "templates", "counts", "analyses", "conditions",
@@ -128,7 +130,7 @@ class Study(BaseModel):
 
         family, colon, source = study.model.partition(":")
         resolved: dict[str, Any] = {
-            "name": study.name or study.model,
+            "name": label(study.name or study.model),
             "model": f"{family}:{located(source)}" if colon and source else study.model,
             "other_judges": [located(judge) for judge in study.other_judges],
         }

@@ -12,7 +12,8 @@ from mechinterp.engine.render import render
 from mechinterp.engine.teacher import checked_frames
 from mechinterp.judge.normalise import words_of
 from mechinterp.store.audio import write_clip
-from mechinterp.store.run_folder import Records
+from mechinterp.store.run_folder import Records, digest, file_digest
+from mechinterp.study.capturing import set_aside_unusable_states
 from mechinterp.study.conditions import ORACLE, condition_changes
 from mechinterp.study.progress import progress
 from mechinterp.study.resuming import FRAMES
@@ -86,6 +87,13 @@ def _spoken(
         yield records
 
 
+def _key(run: Run, take_id: str, want: Wanted, record: dict[str, Any]) -> str:
+    """What the take is and was made from. Whatever is worked out from it records this."""
+    content = str(record["frames"]) if run.has_states else file_digest(run.folder.clip(take_id))
+    about = run.plan["model"]["revision"], run.plan["model"]["dtype"], run.plan["settings"]["method"]
+    return digest([*about, want.item.text, *want.item.counted_words, content])
+
+
 @stage
 def synthesize(run: Run) -> None:
     made, wanted = run.generated_takes(), run.wanted
@@ -104,4 +112,6 @@ def synthesize(run: Run) -> None:
             sampling = shipped.updated(**condition_changes(condition))
             # The record is written last: it is what marks the takes as finished.
             for records in (_generated if run.has_states else _spoken)(run, chosen, sampling, advance):
-                run.folder.add_records(FRAMES, records)
+                keyed = {t: x | {"key": _key(run, t, chosen[t], x)} for t, x in records.items()}
+                run.folder.add_records(FRAMES, keyed)
+    set_aside_unusable_states(run)

@@ -23,11 +23,21 @@ from mechinterp.engine.points import INPUT, OUTPUT, Point, attach
 from mechinterp.flow.sampler import Utterance, flow_times, sample
 from mechinterp.report.reference import published_flow
 from mechinterp.sampling import Euler
+from mechinterp.store import places
 from mechinterp.store.run_folder import RunFolder, digest
 from mechinterp.store.states import writing_states
 from mechinterp.study.flow.evaluation import judge_for
 from mechinterp.study.flow.scoring import Scorer
-from mechinterp.study.flow.trials import Clip, Models, TrialFolder, Trials, cases_for, load_flow, model_names
+from mechinterp.study.flow.trials import (
+    Clip,
+    Models,
+    TrialFolder,
+    Trials,
+    cases_for,
+    list_label,
+    load_flow,
+    model_names,
+)
 from mechinterp.study.progress import note, progress
 from mechinterp.study.reporting import write_results
 from mechinterp.take import Take
@@ -159,7 +169,7 @@ def diagnose_flow(
             cosines += alike
             clips += _removals(trials) if scorer.judge else ()
             layouts.append(trials.layout)
-            provenance[label] = f"{name} ({trials.model.revision}), layout {trials.layout}"
+            provenance[label] = f"{places.label(name)} ({trials.model.revision}), layout {trials.layout}"
         columns = ["model", "time", "branch", "block", "first_call", "second_call", "cosine"]
         result.add(
             "flow_updates",
@@ -174,9 +184,7 @@ def diagnose_flow(
                 if clips
                 else Result.missing(scorer.missing["wer"].rstrip(".")),
             )
-        provenance["Sentences"] = (
-            f"{len(cases)} from {sentences or 'the generated test list'}, at {EULER.steps} steps"
-        )
+        provenance["Sentences"] = f"{len(cases)} from {list_label(sentences)}, at {EULER.steps} steps"
         write_results(
             folder.path, "What does each block call do?", result, provenance, published_flow(layouts)
         )

@@ -12,9 +12,18 @@ from mechinterp.errors import UserError
 from mechinterp.flow.features import Mel
 from mechinterp.report.reference import published_flow
 from mechinterp.sampling import Euler
+from mechinterp.store import places
 from mechinterp.study.flow.resources import resources
 from mechinterp.study.flow.scoring import PAPER_JUDGE, Scorer
-from mechinterp.study.flow.trials import Models, TrialFolder, Trials, cases_for, load_flow, model_names
+from mechinterp.study.flow.trials import (
+    Models,
+    TrialFolder,
+    Trials,
+    cases_for,
+    list_label,
+    load_flow,
+    model_names,
+)
 from mechinterp.study.progress import note
 from mechinterp.study.reporting import write_results
 
@@ -62,18 +71,20 @@ def evaluate_flow(
                 clips += trials.resynthesised(TRUE_FEATURES)
             clips += [clip for euler in eulers for clip in trials.spoken(chosen_seeds, euler)]
             provenance[label] = (
-                f"{name} ({trials.model.revision}), layout {trials.layout}, on {trials.model.device.type} "
-                f"in {dtype}"
+                f"{places.label(name)} ({trials.model.revision}), layout {trials.layout}, "
+                f"on {trials.model.device.type} in {dtype}"
             )
         result = Result()
         result.add("flow_scores", flow_scores(scorer.table(clips), scorer.missing))
         result.tables["flow_resources"] = pd.DataFrame(measured)
         provenance |= {
-            "Sentences": f"{len(cases)} from {sentences or 'the generated test list'}",
+            "Sentences": f"{len(cases)} from {list_label(sentences)}",
             "Seeds": ", ".join(map(str, chosen_seeds)),
             "Sampling": f"guidance {eulers[0].guidance}, sway {eulers[0].sway}",
-            "Judge": f"{scorer.judge.name} ({scorer.judge.revision})" if scorer.judge else "none",
-            "Speaker model": str(speaker_model or "none"),
+            "Judge": f"{places.label(scorer.judge.name)} ({scorer.judge.revision})"
+            if scorer.judge
+            else "none",
+            "Speaker model": places.label(speaker_model or "none"),
         }
         write_results(
             folder.path,

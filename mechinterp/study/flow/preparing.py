@@ -17,6 +17,7 @@ from mechinterp.flow.symbols import Symbols
 from mechinterp.store.audio import clip_seconds, read_clip_at
 from mechinterp.store.corpus import Recording, read_corpus
 from mechinterp.store.flow_folder import FlowFolder
+from mechinterp.store.places import way_to
 from mechinterp.store.run_folder import digest
 from mechinterp.study.flow.recipe import GENERATED, Recipe
 from mechinterp.study.progress import note, progress
@@ -86,6 +87,7 @@ def _fit_features(recordings: list[Recording], folder: FlowFolder, seed: int) ->
 
 def prepare(recipe: Recipe, folder: FlowFolder) -> tuple[list[Recording], list[int]]:
     index: dict[str, Any] = {"settings": recipe.model_dump(mode="json")}
+    index["settings"]["data"] = way_to(str(recipe.data), folder.path)
     if recipe.data == GENERATED:
         from mechinterp.study.flow.generated import write_generated
 

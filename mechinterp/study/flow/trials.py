@@ -17,6 +17,7 @@ from mechinterp.flow.layouts import name_of
 from mechinterp.flow.model import AudioPrompt
 from mechinterp.flow.sampler import Utterance
 from mechinterp.sampling import Euler
+from mechinterp.store import places
 from mechinterp.store.audio import clip_seconds, read_clip_at, write_clip
 from mechinterp.store.run_folder import RunFolder, digest
 from mechinterp.store.sentence_lists import Case, read_sentence_list
@@ -30,12 +31,12 @@ class TrialFolder(RunFolder):
 
     def claim(self, command: str, sentences: str | Path | None) -> None:
         """One folder serves one command and one list, since their tables and reports share names."""
-        wanted = {
-            "command": command,
-            "list": str(Path(sentences).resolve()) if sentences else "the generated list",
-        }
+        listed = str(Path(sentences).resolve()) if sentences else "the generated list"
+        wanted = {"command": command, "list": places.way_to(listed, self.path)}
         held = wanted | (self.read_study() if self.study_path.exists() else {})
-        if any(held[key] != value for key, value in wanted.items()):
+        was = self.path / held["list"]
+        moved = not was.exists() and was.name == Path(listed).name
+        if held["command"] != command or not (moved or held["list"] in (listed, wanted["list"])):
             raise UserError(
                 f"{self.path} holds flow {held['command']} on {held['list']}. Choose another --out."
             )
@@ -53,9 +54,8 @@ def model_names(models: Models) -> dict[str, str]:
     given = [str(model) for model in ([models] if isinstance(models, str | Path) else models)]
     if not given:
         raise UserError("Name at least one model.")
-    short = [Path(name).resolve().name if Path(name).is_dir() else name for name in given]
-    labels = short if len(set(short)) == len(short) else given
-    if len(set(labels)) < len(labels):
+    sources = [str(Path(name).resolve()) if Path(name).is_dir() else name for name in given]
+    if len(set(labels := places.distinct_labels(sources).values())) < len(given):
         raise UserError("A model is listed twice.")
     for name in given:
         if ":" not in name and name.lower() not in PRESETS and not Path(name).is_dir():
@@ -81,6 +81,10 @@ def cases_for(
     for clip in (clip for case in cases for clip in (case.recording, case.prompt) if clip):
         clip_seconds(clip)  # an unreadable clip stops us now, not an hour in
     return cases
+
+
+def list_label(listed: str | Path | None) -> str:
+    return places.label(listed or "the generated test list")
 
 
 def load_flow(name: str, device: str | None, dtype: str | None) -> FlowSynthesiser:
@@ -180,13 +184,9 @@ class Trials:
         clips = []
         for case in self.cases:
             if case.recording:
-                clips.append(
-                    Clip(
-                        digest([self.model.revision, digest_of([case.recording])]),
-                        case,
-                        {"model": label, "seed": 0},
-                    )
-                )
+                # With the prompt, since the clip's scores are kept under this key, and one compares the two.
+                heard = digest_of([case.recording, *([case.prompt] if case.prompt else [])])
+                clips.append(Clip(digest([self.model.revision, heard]), case, {"model": label, "seed": 0}))
                 if not (path := self._folder.clip(clips[-1].key)).exists():
                     features = self.flow.features.encode(self._audio(case.recording)).to(self.model.device)
                     write_clip(path, self.flow.voiced(features, None), self.model.sample_rate)
