@@ -12,7 +12,8 @@ _LIBRISPEECH = re.compile(
     r"\s*([0-9]+-[0-9]+-[0-9]+)\t[0-9.,]+\t([^\t]+)\t([0-9]+-[0-9]+-[0-9]+)\t[0-9.,]+\t([^\t]+)\s*"
 )
 _SEED = re.compile(
-    r"([^|]+)\|([^|]+)\|([^|]+\.(?:wav|flac|mp3|ogg)\s*)\|([^|]+)(?:\|([^|]*))?", re.IGNORECASE
+    r"([^|]+)\|([^|]+)\|([^|]+\.(?:wav|flac|mp3|m4a|aac|ogg|oga|opus|aiff?)\s*)\|([^|]+)(?:\|([^|]*))?",
+    re.IGNORECASE,
 )
 _ALIASES = {"audio_file": "audio", "audio_path": "audio", "prompt_wav": "prompt_audio", "utterance": "id"}
 
