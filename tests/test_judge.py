@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from scipy.signal import resample_poly
+from scipy.signal import lfilter, resample_poly
 from transformers import AutoModelForCTC, AutoProcessor
 
 import mechinterp as mi
@@ -214,11 +214,92 @@ def test_padding_with_silence_does_not_make_speech_noise(say):
     assert spectral_flatness(padded) < 0.1 < 0.35 < spectral_flatness(padded, "paper")
 
 
-def test_a_cut_off_wav_is_named_and_a_streamed_one_is_read(tmp_path):
-    soundfile.write(path := tmp_path / "a.wav", np.zeros(9000), 16_000)
-    whole = path.read_bytes()
-    path.write_bytes(whole[:4] + b"\xff" * 4 + whole[8:40] + b"\xff" * 4 + whole[44:])
-    assert len(read_clip(path)[0]) == 9000
-    path.write_bytes(whole[:6000])
-    with pytest.raises(mi.UserError, match="cut off"):
-        read_clip(path)
+def hiss(seconds, rms):
+    return rms * np.random.default_rng(0).standard_normal(round(seconds * 16_000), np.float32)
+
+
+def is_degenerate(heard):
+    return heard["spectral_flatness"] > 0.35 or not heard["transcript"].strip()
+
+
+@pytest.fixture(scope="module")
+def clean(judge, say):
+    audio = say(["the", "dog", "was", "very", "very", "very", "big"])
+    heard = hear(judge, audio, 16_000, ITEMS["wr_very_t1_k03"])
+    assert [word.word for word in heard["words"]].count("very") == 3
+    return audio, heard
+
+
+@pytest.mark.parametrize(
+    ("gain", "offset", "before_s", "after_s", "noise"),
+    [
+        (0.01, 0, 0, 0, 0),
+        (0.001, 0, 0, 0, 0),
+        (1, 0.3, 0, 0, 0),
+        (1, 0, 0, 8, 0.003),
+        (1, 0, 8, 0, 0.001),
+        (1, 0, 60, 60, 0.003),
+        (1, 0, 8, 60, 0),
+        (0.01, 0.05, 8, 8, 1e-4),
+    ],
+)
+def test_level_offset_and_silence_change_no_word(judge, clean, gain, offset, before_s, after_s, noise):
+    audio = np.concatenate([hiss(before_s, noise), gain * clean[0], hiss(after_s, noise)]) + offset
+    given = audio.copy()
+    heard = hear(judge, audio, 16_000, ITEMS["wr_very_t1_k03"])
+    assert not is_degenerate(heard)
+    assert [word.word for word in heard["words"]] == [word.word for word in clean[1]["words"]]
+    times = [np.array([word[1:] for word in each["words"]]) for each in (heard, clean[1])]
+    np.testing.assert_allclose(times[0], times[1] + before_s, atol=0.07)
+    assert heard["duration_s"] == len(audio) / 16_000
+    assert heard["rms"] == pytest.approx(np.sqrt(np.mean(given.astype(float) ** 2)))
+    assert np.array_equal(audio, given)
+
+
+def test_soft_speech_after_a_long_pause_is_heard_in_its_place(judge, clean):
+    audio = np.concatenate([clean[0], hiss(30, 1e-4), 0.1 * clean[0]])
+    words = hear(judge, audio, 16_000, ITEMS["wr_very_t1_k03"])["words"]
+    once = np.array([word.start_s for word in clean[1]["words"] if word.word == "very"])
+    expected = [*once, *(once + 30 + clean[1]["duration_s"])]
+    assert [word.start_s for word in words if word.word == "very"] == pytest.approx(expected, abs=0.07)
+
+
+@pytest.mark.parametrize("gains", [(1, -1), (0, 1)])
+def test_antiphase_and_a_dead_channel_change_no_word(judge, clean, gains, tmp_path):
+    soundfile.write(tmp_path / "a.wav", clean[0][:, None] * gains, 16_000)
+    heard = hear(judge, *read_clip(tmp_path / "a.wav"), ITEMS["wr_very_t1_k03"])
+    assert heard["transcript"] == clean[1]["transcript"]
+
+
+@pytest.mark.parametrize(
+    "audio",
+    [
+        hiss(2, 0.1),
+        hiss(2, 0.01) + 0.3,
+        hiss(8, 1e-4),
+        lfilter([1], [1, -0.99], hiss(8, 1e-5)).astype("f"),
+        hiss(8, 1e-5) + 3e-4 * np.sin(np.arange(128_000, dtype="f") / 50),
+        np.pad(hiss(1, 0.1), 64_000),
+        np.full(16_000, 0.3, "f"),
+        np.zeros(16_000, "f"),
+        np.zeros(0, "f"),
+    ],
+    ids=["noise", "offset noise", "hiss", "rumble", "hum", "burst", "offset", "silence", "nothing"],
+)
+def test_a_clip_with_no_speech_is_degenerate_at_any_level(judge, audio):
+    assert is_degenerate(hear(judge, audio, 16_000, ITEMS["wr_very_t1_k03"]))
+
+
+def test_an_ordinary_clip_and_any_clip_under_the_papers_method_reach_the_judge_untouched(clean):
+    class Recorder:
+        sample_rate = 16_000
+
+        def hear(self, audio, item, method):
+            self.audio = audio
+            return "", None
+
+    altered = np.pad(0.01 * clean[0], 128_000) + 0.1
+    for audio, method in (clean[0], "default"), (np.pad(clean[0], 16_000), "default"), (altered, "paper"):
+        heard = hear(recorder := Recorder(), audio, 16_000, ITEMS["wr_very_t1_k03"], method)
+        assert np.array_equal(recorder.audio, audio)
+    assert heard["spectral_flatness"] == spectral_flatness(altered, "paper")

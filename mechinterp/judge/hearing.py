@@ -9,12 +9,13 @@ from scipy.fft import rfft
 from scipy.signal import get_window
 
 from mechinterp.arrays import resampled
+from mechinterp.judge.background import Foreground
 from mechinterp.stimuli import Item
 
 if TYPE_CHECKING:
     import torch
 
-_MIN_DURATION_S, _MIN_RMS = 0.05, 1e-5  # below either, the transcript is empty
+_MIN_DURATION_S, _MIN_RMS = 0.05, 1e-5  # below either, the paper's transcript is empty
 _WINDOW, _HOP, _POWER_FLOOR = 2048, 512, 1e-10
 _SILENCE = 1e-4  # of the loudest frame's power: 40 dB down
 _FRAMES_AT_ONCE = 256
@@ -88,11 +89,21 @@ def hear(
     item: Item,
     method: str = "default",
 ) -> dict[str, Any]:
-    """`transcript`, `words` (None unless counted by sound), `duration_s`, `rms`, `spectral_flatness`."""
-    flatness = spectral_flatness(audio, method)
+    """`transcript`, `words` (None unless counted by sound), `duration_s`, `rms`, `spectral_flatness`.
+
+    Times, duration and RMS are those of the clip as given, whatever part of it the judge listened to.
+    """
     transcript, words = "", None
-    if is_audible(audio, rate):
-        transcript, words = judge.hear(resampled(audio, rate, judge.sample_rate), item, method)
+    if method == "paper":
+        flatness = spectral_flatness(audio, method)
+        if is_audible(audio, rate):
+            transcript, words = judge.hear(resampled(audio, rate, judge.sample_rate), item, method)
+    elif len(audio) / rate >= _MIN_DURATION_S and (clip := Foreground.of(audio, rate)):
+        flatness = spectral_flatness(clip.audio[clip.is_sound])
+        transcript, words = judge.hear(resampled(clip.audio, rate, judge.sample_rate), item, method)
+        words = words and [Word(word, *map(clip.original_time, times)) for word, *times in words]
+    else:
+        flatness = spectral_flatness(audio)
     return {
         "transcript": transcript,
         "words": words,
