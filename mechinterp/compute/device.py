@@ -1,13 +1,14 @@
 """Choosing a device and a precision, and asking how much memory is left."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import psutil
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from mechinterp.compute.fast_paths import fast_paths_are_on
 from mechinterp.errors import UserError, unknown
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -68,4 +69,6 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 def steady_attention() -> AbstractContextManager[None]:
     """Leaves out cuDNN's attention, which plans anew for every shape. Here shapes change all the time."""
+    if not fast_paths_are_on():
+        return nullcontext()
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

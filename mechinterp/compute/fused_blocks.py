@@ -16,7 +16,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from mechinterp.compute.agreement import relative_error
 from mechinterp.compute.device import free_bytes
+from mechinterp.compute.fast_paths import fast_paths_are_on
 from mechinterp.compute.linear import fast_linear, joined_linear
 from mechinterp.compute.overrides import is_altered, replacing_forwards
 
@@ -92,6 +94,12 @@ class _Fused:
         return hidden_states + self._mlp(self._second_norm(hidden_states))
 
 
+def called_part(block: nn.Module, path: str) -> nn.Module:
+    """The part at `path`, or the one that gives its output while the block is fused."""
+    fused = isinstance(getattr(block.forward, "__self__", None), _Fused)
+    return block.get_submodule("self_attn.o_proj" if fused and path == "self_attn" else path)
+
+
 def _can_fuse(block: Any) -> bool:
     """True for a block with exactly transformers' parts, none of which a fused one would wrongly pass by."""
     if (family := type(block).__name__.removesuffix("DecoderLayer")) not in _FAMILIES:
@@ -119,10 +127,12 @@ def _agrees(block: Any) -> bool:
     x = noise(2, 3, len(weight)).to(weight) / 100
     angles = noise(2, 3, block.self_attn.head_dim // 2).tile(2).to(weight)
     rotary, fused = (angles.cos(), angles.sin()), _Fused(block, copy=False)
-    plain = block(x, position_embeddings=rotary).float()
+    plain = block(x, position_embeddings=rotary)
+    if not plain.isfinite().all():
+        return False  # the sampler will say what is wrong
     with replacing_forwards({block.mlp: fused.mlp}):
-        difference = fused.block(x, rotary) - plain
-    if difference.norm() > _TOLERANCE[weight.dtype] * plain.norm():
+        error = relative_error(fused.block(x, rotary), plain)
+    if error > _TOLERANCE[weight.dtype]:
         warnings.warn(
             f"A fused {type(block).__name__} differs from the plain one, so it is not used.", stacklevel=2
         )
@@ -137,7 +147,7 @@ class FastSteps:
     def __init__(self, modules: Iterable[nn.Module], pack: bool, fuse: bool = True) -> None:
         self._modules, self._pack, self._joined = list(modules), pack, list[nn.Module]()
         self._forwards: dict[nn.Module, Callable] = {}
-        for module in self._modules if fuse else ():
+        for module in self._modules if fuse and fast_paths_are_on() else ():
             blocks = [block for block in module.modules() if _can_fuse(block)]
             # One block stands for the rest. A check must not fire anyone's hook.
             sample = next((block for block in blocks if not is_altered(block.modules())), None)

@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 from transformers.pytorch_utils import Conv1D
 
 from mechinterp.compute.device import free_bytes
+from mechinterp.compute.fast_paths import fast_paths_are_on
 from mechinterp.compute.overrides import replacing_forwards
 
 # Below this many weights, oneDNN's call overhead outweighs its faster kernel.
@@ -25,7 +26,8 @@ _TYPICAL_ROWS = 16
 
 def onednn_applies(weight: Tensor) -> bool:
     return (
-        weight.device.type == "cpu"
+        fast_paths_are_on()
+        and weight.device.type == "cpu"
         and weight.dtype == torch.float32
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -87,6 +89,11 @@ class _TrainedLinear(torch.autograd.Function):
         )
 
 
+def _applied(function: Any, *arguments: Any) -> Tensor:
+    """Defined here, so that `overrides` knows the stand-in for one of ours."""
+    return function.apply(*arguments)
+
+
 def _large_layers(modules: Iterable[nn.Module]) -> dict[Any, Float[Tensor, "outputs inputs"]]:
     return {
         layer: layer.weight.t() if isinstance(layer, Conv1D) else layer.weight
@@ -96,6 +103,7 @@ def _large_layers(modules: Iterable[nn.Module]) -> dict[Any, Float[Tensor, "outp
         # Subclasses and instances with their own forward (quantised, offloaded) keep it.
         and type(layer) in (nn.Linear, Conv1D)
         and "forward" not in vars(layer)
+        and not layer._forward_pre_hooks  # which may rewrite the weight, as pruning does
         and layer.weight.numel() >= MIN_WEIGHTS
         and onednn_applies(layer.weight)
     }
@@ -121,7 +129,7 @@ def fast_linear(
 
     def forward_of(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         if grad:
-            return partial(_FixedLinear.apply, (prepared(weight), prepared(weight.t())), bias)
+            return partial(_applied, _FixedLinear, (prepared(weight), prepared(weight.t())), bias)
         return partial(onednn_linear, prepared(weight), bias)
 
     forwards = {layer: forward_of(weight, layer.bias) for layer, weight in layers.items()}
@@ -133,5 +141,5 @@ def trained_linear(module: nn.Module) -> AbstractContextManager[None]:
     """The same with gradients for the weights too. Not for use under autocast."""
     layers = _large_layers([module])
     return replacing_forwards(
-        {layer: partial(_TrainedLinear.apply, layers[layer], layer.bias) for layer in layers}
+        {layer: partial(_applied, _TrainedLinear, layers[layer], layer.bias) for layer in layers}
     )

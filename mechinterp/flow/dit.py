@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mechinterp.compute.cpu_kernels import attention_by_head, channels_last
+from mechinterp.compute.fast_paths import fast_paths_are_on
 from mechinterp.compute.linear import onednn_applies
+from mechinterp.compute.overrides import is_altered
 from mechinterp.flow.settings import POSITION_GROUPS, Architecture
 from mechinterp.flow.text_encoder import TextEncoder, frequencies
 
@@ -42,6 +44,12 @@ def _attention(
     lengths = [None] * len(query) if valid is None else valid.sum(1).tolist()
     rows = zip(query, key, value, lengths, strict=True)
     return torch.stack([attention_by_head(q, k[:, :n], v[:, :n], q.shape[2] ** -0.5) for q, k, v, n in rows])
+
+
+def _convolved(conv: nn.Conv1d, x: Float[Tensor, "item width frame"]) -> Float[Tensor, "item width frame"]:
+    if not fast_paths_are_on() or is_altered([conv]):
+        return conv(x)
+    return channels_last(conv, conv.weight[:, :, None], x)
 
 
 class Block(nn.Module):
@@ -126,7 +134,7 @@ class DiT(nn.Module):
         local = x.mT
         for convolution in cast(list[nn.Conv1d], self.positions):
             local = local if given.valid is None else local * given.valid[:, None]
-            local = functional.mish(channels_last(convolution, convolution.weight[:, :, None], local))
+            local = functional.mish(_convolved(convolution, local))
         x = (x + local.mT).to(noisy.dtype)
         for call, block in zip(self.calls, self.architecture.layout, strict=True):
             x = call(x, self.blocks[block], when, given)

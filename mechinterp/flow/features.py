@@ -81,6 +81,8 @@ class Compact(nn.Module):
         return stacked_mels.waveform(self.decoder(features.cpu()))
 
     def fit(self, frames: Float[Tensor, "frame stacked"]) -> None:
+        if not len(frames) or not frames.isfinite().all():
+            raise UserError("The clips are empty, or hold NaN or infinite samples.")
         centred = frames - frames.mean(0)
         variances, directions = torch.linalg.eigh(centred.T @ centred / len(frames))
         variances, directions = variances[-self.size :], directions[:, -self.size :]

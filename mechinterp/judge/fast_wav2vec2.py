@@ -4,32 +4,41 @@ The stock convolutions spend most of their time moving very long activations thr
 the audio goes through all of them a second at a time, and every product goes through oneDNN.
 """
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from mechinterp.compute.cpu_kernels import attention_by_head, channels_last
 from mechinterp.compute.linear import onednn_applies, onednn_linear, packed
+from mechinterp.compute.overrides import is_altered
 
 _TILE_FRAMES = 50
 _ATTENTION = "mechinterp_one_clip"
 
 
-class _TiledEncoder(nn.Module):
-    def __init__(self, layers: Any) -> None:
-        super().__init__()
-        self.layers = layers
-        self.weights = [rearrange(x.conv.weight, "out inputs tap -> out (tap inputs)") for x in layers]
-        self.weights[1:] = map(packed, self.weights[1:])
+def _applies(x: Float[Tensor, "item ..."]) -> bool:
+    return len(x) == 1 and onednn_applies(x) and not x.requires_grad
+
+
+class _TiledEncoder:
+    def __init__(self, encoder: Any) -> None:
+        self.encoder, self.layers = encoder, encoder.conv_layers
         self.hop, self.reach = 1, 1  # samples between frames, and samples that one frame sees
-        for layer in layers:
+        for layer in self.layers:
             self.reach += (layer.conv.kernel_size[0] - 1) * self.hop
             self.hop *= layer.conv.stride[0]
+
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        first, *rest = (rearrange(x.conv.weight, "out inputs tap -> out (tap inputs)") for x in self.layers)
+        return [first, *map(packed, rest)]
 
     def _first_layer(self, audio: Float[Tensor, " sample"]) -> tuple[Tensor, Tensor | None]:
         """Its weight and bias, with any group norm folded in.
@@ -45,7 +54,9 @@ class _TiledEncoder(nn.Module):
         weight = weight * (norm.weight / (variance + norm.eps).sqrt())[:, None]
         return weight.float(), (norm.bias - weight @ taps.mean(0)).float()
 
-    def forward(self, input_values: Float[Tensor, "1 sample"]) -> Float[Tensor, "1 width frame"]:
+    def forward(self, input_values: Float[Tensor, "item sample"]) -> Float[Tensor, "item width frame"]:
+        if not _applies(input_values) or is_altered(self.layers.modules()):
+            return type(self.encoder).forward(self.encoder, input_values)
         (audio,), step, tiles = input_values, _TILE_FRAMES * self.hop, []
         first = self._first_layer(audio)
         for start in range(0, len(audio) - self.reach + 1, step):
@@ -62,19 +73,29 @@ class _TiledEncoder(nn.Module):
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float, **_: Any
-) -> tuple[Float[Tensor, "1 frame head width"], None]:
-    return attention_by_head(query[0], key[0], value[0], scaling)[None], None
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **given: Any
+) -> tuple[Float[Tensor, "item frame head width"], None]:
+    if mask is not None or not _applies(query):
+        return sdpa_attention_forward(module, query, key, value, mask, **given)
+    return attention_by_head(query[0], key[0], value[0], given["scaling"])[None], None
+
+
+def _convolved(conv: nn.Conv1d, weight: Tensor, x: Float[Tensor, "item width frame"]) -> Tensor:
+    return channels_last(conv, weight, x) if _applies(x) else nn.Conv1d.forward(conv, x)
 
 
 def speed_up(model: Any) -> None:
-    """Change a wav2vec2 CTC model in place, for one clip at a time. Other models stay as they are."""
+    """Change a wav2vec2 CTC model in place. Other models stay as they are.
+
+    Each part decides at every call, and runs as transformers' own for a batch or with fast paths off.
+    """
     stack = getattr(model, "wav2vec2", None)
-    if stack is None or not onednn_applies(next(model.parameters())):
+    if stack is None or model.device.type != "cpu":
         return
-    stack.feature_extractor = _TiledEncoder(stack.feature_extractor.conv_layers)
+    stack.feature_extractor.forward = _TiledEncoder(stack.feature_extractor).forward
     AttentionInterface.register(_ATTENTION, _attention)
+    AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
     model.config._attn_implementation = _ATTENTION
     conv = stack.encoder.pos_conv_embed.conv
     weight = conv.weight[:, :, None].contiguous(memory_format=torch.channels_last)
-    conv.forward = partial(channels_last, conv, weight)
+    conv.forward = partial(_convolved, conv, weight)

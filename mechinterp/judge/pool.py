@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mechinterp.compute.fast_paths import fast_paths_are_on
 from mechinterp.compute.linear import fast_linear
 from mechinterp.judge.ctc import CtcRecogniser
 from mechinterp.judge.hearing import Judge
@@ -64,7 +65,7 @@ def in_batches(judge: CtcRecogniser) -> Iterator[Mapper]:
 @contextmanager
 def clip_mapper(judge: Judge) -> Iterator[Mapper]:
     """Yields a `map` for work that calls `judge`. Results come in order."""
-    if not isinstance(judge, CtcRecogniser):
+    if not isinstance(judge, CtcRecogniser) or not fast_paths_are_on():
         yield map
         return
     with (_on_shares_of_the_cores if judge.device.type == "cpu" else in_batches)(judge) as each:
