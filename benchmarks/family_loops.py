@@ -145,7 +145,9 @@ def ours(family, folder):
     voice = {} if family in ("llasa", "csm") else {"voice": clip, "voice_text": released.VOICE_TEXT}
     model = mi.load(f"{family}:{folder}", "cpu", **voice)
     if family != "csm":
-        _bar(model.head, model.stop_ids)
+        # Not a torch hook, which would take the model off its fast path.
+        logits = model.logits
+        model.logits = lambda hidden: logits(hidden).index_fill(-1, model.stop_ids, -100)
     (greedy,) = mi.generate(model, TEXTS[0], max_frames=CHECKED, temperature=0, repetition_aware=None)
     *measure, takes = measured(lambda: mi.generate(model, TEXTS, max_frames=BUDGETS))
     assert [len(take.frames) for take in takes] == BUDGETS

@@ -90,7 +90,9 @@ def qwen3_tts(folder):
     (folder / "config.json").write_text(json.dumps(config))
     save_file(Qwen3Tts(config).state_dict(), folder / "model.safetensors")
     model = mi.load(f"qwen3-tts:{folder}", DEVICE)
-    model.head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, model.stop_ids, -100))
+    # Not a torch hook, which would take the model off its fast path.
+    logits = model.logits
+    model.logits = lambda hidden: logits(hidden).index_fill(-1, model.stop_ids, -100)
     return model
 
 

@@ -124,11 +124,10 @@ def test_no_frame_by_frame_matrix_is_built_and_unwanted_blocks_never_run(llama):
                 self.elements = max(self.elements, x.numel() if torch.is_tensor(x) else 0)
             return output
 
-    ran = []
-    with Largest() as largest, llama.blocks[2].register_forward_hook(lambda *_: ran.append(1)):
+    with Largest() as largest, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(llama.blocks[2].self_attn, "head_dim", None)  # that block must not run
         list(teacher_force(llama, [random_take(1500)], [1], [0, 1]))
     assert 1500 * 32 <= largest.elements < 1500**2 / 10
-    assert not ran
 
 
 @pytest.mark.parametrize("family", ["bloom", "gemma2"])

@@ -109,7 +109,7 @@ def test_the_page_runs(page, narrowed, cli):
 
 def test_the_worked_family_conforms_and_runs_a_study_by_its_entry_point(narrowed, cli, monkeypatch):
     names = run_page(ROOT / "docs/adding-a-family.md", cli)
-    assert names["checks"].passed.tolist() == [True] * 6 + [False]
+    assert names["checks"].passed.tolist() == [True] * 7 + [False]
     monkeypatch.setitem(globals(), "Bytes", names["Bytes"])
     entry = EntryPoint("bytes", f"{__name__}:Bytes", registry.ENTRY_POINT_GROUP)
     monkeypatch.setattr(registry, "entry_points", lambda group: [entry])

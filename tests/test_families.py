@@ -326,7 +326,7 @@ def test_bad_reference_clips_are_named(families, tmp_path):
 
 def test_text_past_cosyvoices_own_limit_is_left_out(families):
     model = mi.load(families["cosyvoice2"], "cpu")
-    with model.head.register_forward_hook(lambda _, __, logits: logits.index_fill(1, model.stop_ids, -100)):
+    with model.head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, model.stop_ids, -100)):
         (take,) = mi.generate(model, "ab")
     assert (len(take.frames), take.hit_cap) == (40, True)
     with pytest.raises(mi.UserError, match="41 frames, and the limit is 40"):
@@ -394,7 +394,7 @@ def test_models_lists_every_preset_and_what_to_install(cli, monkeypatch):
 
 def test_doctor_passes_real_models_and_fails_a_random_one(cli, checkpoints):
     status, out, _ = cli("doctor", "demo")
-    assert (status, out.count("ok  ")) == (0, 7)
+    assert (status, out.count("ok  ")) == (0, 8)
     status, out, _ = cli("doctor", checkpoints["bloom"])
     assert (status, "skipped attention" in out, "FAILED  a plain sentence" in out) == (1, True, True)
 
@@ -404,7 +404,7 @@ BREAKAGES = {
     "stepwise equals teacher-forced": lambda model: vars(model).update(
         embed=lambda frames, offset, prompts: LlasaBackbone.embed(model, frames, 0, prompts) * (1 + offset)
     ),
-    "hooks fire": lambda model: model.blocks.insert(0, torch.nn.Identity()),
+    "hooks fire": lambda model: vars(model).update(blocks=[torch.nn.Identity(), *model.blocks]),
     "frames decode": lambda model: vars(model).update(decode=lambda *_: np.full(9, np.nan)),
 }
 

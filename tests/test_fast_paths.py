@@ -7,13 +7,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import mechinterp as mi
 from mechinterp.analysis.rank import effective_ranks
-from mechinterp.engine import decode, graphs
+from mechinterp.engine import decode, graphs, teacher
 from mechinterp.engine.padded import PaddedContext
 from mechinterp.engine.slots import SlotContext
 from mechinterp.judge import ctc, pool
 from mechinterp.study import recording
 from tests import released, tiny
 from tests.conftest import DEVICES
+from tests.test_generate import before_each_step
 
 TEXTS = [f"{'a longer text ' * (i % 3)}{i}" for i in range(11)]
 BUDGETS = [3, 30, 5, 2, 17, 4, 9, 1, 25, 6, 8]
@@ -63,10 +64,10 @@ def graphed(monkeypatch, device):
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "granite"])
 def test_waiting_items_take_the_places_of_finished_ones(checkpoints, kind, device, monkeypatch):
     model, sizes = mi.load(checkpoints[kind], device, "float32"), []
-    with model.head.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0]))):
-        plain = plainly(model, monkeypatch, batch_size=4)
-        plain_steps = len(sizes)
-        assert frames_of(mi.generate(model, TEXTS, **OPTIONS, batch_size=4)) == plain
+    before_each_step(model, monkeypatch, sizes.append)
+    plain = plainly(model, monkeypatch, batch_size=4)
+    plain_steps = len(sizes)
+    assert frames_of(mi.generate(model, TEXTS, **OPTIONS, batch_size=4)) == plain
     assert max(sizes) == 4
     assert len(sizes) - plain_steps < 0.8 * plain_steps
 
@@ -94,7 +95,7 @@ def test_a_users_own_hook_is_never_passed_by(checkpoints, device, graphed):
     mi.generate(model, "abc", max_frames=2)
     with model.blocks[1].register_forward_hook(lambda *_: calls.append(1)):
         mi.generate(model, "abc", max_frames=9)
-    assert len(calls) == 1 + 9
+    assert len(calls) == 9
 
 
 def test_a_fast_path_that_disagrees_is_not_used(checkpoints, monkeypatch):
@@ -116,17 +117,17 @@ def test_row_buckets_waste_at_most_a_third():
 def test_running_out_of_memory_shrinks_the_batch_and_goes_on(llama, monkeypatch, room):
     expected, steps = plainly(llama, monkeypatch), []
 
-    def allocate(_, inputs):
-        steps.append(len(inputs[0]))
-        if len(steps) > 2 and len(inputs[0]) > room:  # once some takes are finished
+    def allocate(rows):
+        steps.append(rows)
+        if len(steps) > 2 and rows > room:  # once some takes are finished
             raise torch.OutOfMemoryError
 
-    with llama.head.register_forward_pre_hook(allocate):
-        if room:
-            assert frames_of(mi.generate(llama, TEXTS, **OPTIONS)) == expected
-        else:
-            with pytest.raises(mi.UserError, match="ran out of memory"):
-                mi.generate(llama, TEXTS, **OPTIONS)
+    before_each_step(llama, monkeypatch, allocate)
+    if room:
+        assert frames_of(mi.generate(llama, TEXTS, **OPTIONS)) == expected
+    else:
+        with pytest.raises(mi.UserError, match="ran out of memory"):
+            mi.generate(llama, TEXTS, **OPTIONS)
 
 
 @pytest.mark.parametrize("family", ["qwen3-tts", "csm"])
@@ -195,12 +196,13 @@ def test_a_capture_shrinks_its_batch_and_overlaps_its_writes(checkpoints, device
     takes = mi.generate(model, TEXTS, max_frames=6)
     monkeypatch.setitem(recording.IN_FLIGHT, "cpu", 2)
 
-    def allocate(_, inputs):
-        if len(inputs[0]) > 3:
+    def allocate(model, batch, *rest, run=teacher._pass, **named):
+        if len(batch) > 3:
             raise torch.OutOfMemoryError
+        return run(model, batch, *rest, **named)
 
-    with model.blocks[1].register_forward_pre_hook(allocate):
-        mi.record(model, takes, tmp_path / "s.h5", [2], [0])
+    monkeypatch.setattr(teacher, "_pass", allocate)
+    mi.record(model, takes, tmp_path / "s.h5", [2], [0])
     with mi.open_states(tmp_path / "s.h5") as states:
         for take in takes:
             (alone,) = mi.activations(model, take, ["blocks.2.hook_out"]).values()

@@ -225,7 +225,7 @@ def test_a_take_whose_logits_overflow_is_a_counted_failure(checkpoints, tmp_path
     assert (
         run.summary["not_finite"]
         == run.takes.take_id[run.takes.frames == 0].tolist()
-        == ["ct_very_t1_k06_s0"]
+        == ["wr_very_t1_k06_s0"]
     )
     assert run.summary["behavior"]["degenerate"] >= 1
 

@@ -16,10 +16,16 @@ def prompt_ids(model, text):
     return torch.tensor([model.prompt(text).penalised], device=model.device)
 
 
+def before_each_step(model, monkeypatch, call):
+    """`call(rows)`. A torch hook would not do, since a hooked model leaves the fast path."""
+    logits = model.next_logits
+    monkeypatch.setitem(vars(model), "next_logits", lambda hidden: call(len(hidden)) or logits(hidden))
+
+
 def stepwise_logits(model, monkeypatch, text, **options):
-    seen, logits = [], model.logits
+    seen, logits = [], model.next_logits
     with monkeypatch.context() as patch:
-        patch.setattr(model, "logits", lambda hidden: seen.append(logits(hidden)) or seen[-1])
+        patch.setattr(model, "next_logits", lambda hidden: seen.append(logits(hidden)) or seen[-1])
         (take,) = mi.generate(model, text, **options)
     return take, torch.cat(seen)[: len(take.frames)]
 
@@ -67,10 +73,10 @@ def test_a_take_does_not_depend_on_its_batch(llama, changes):
         assert np.array_equal(alone.frames, take.frames)
 
 
-def test_finished_rows_leave_the_batch(llama):
+def test_finished_rows_leave_the_batch(llama, monkeypatch):
     sizes = []
-    with llama.head.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0]))):
-        mi.generate(llama, TEXTS, max_frames=[1, 4, 2, 2])
+    before_each_step(llama, monkeypatch, sizes.append)
+    mi.generate(llama, TEXTS, max_frames=[1, 4, 2, 2])
     assert sizes == [4, 3, 1, 1]
 
 
@@ -84,8 +90,8 @@ def test_compacting_keeps_every_survivor_and_moves_the_fewest():
 def test_batches_shrink_to_the_memory_there_is(llama, monkeypatch):
     roomy, sizes = mi.generate(llama, TEXTS, max_frames=10), []
     monkeypatch.setattr(batching, "free_bytes", lambda device: 1000)
-    with llama.head.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0]))):
-        tight = mi.generate(llama, TEXTS, max_frames=10)
+    before_each_step(llama, monkeypatch, sizes.append)
+    tight = mi.generate(llama, TEXTS, max_frames=10)
     assert set(sizes) == {1}
     assert [t.frames.tolist() for t in tight] == [t.frames.tolist() for t in roomy]
 

@@ -68,12 +68,10 @@ def test_a_nan_in_one_prompt_ends_that_take_alone(checkpoints):
     assert [after[i].frames.tolist() for i in (1, 2)] == [before[i].frames.tolist() for i in (1, 2)]
 
 
-def test_generation_reads_a_shared_opening_once(llama):
+def test_generation_reads_a_shared_opening_once(llama, monkeypatch):
     mi.generate(llama, "checked", max_frames=1)
-    read = []
-    with llama.blocks[0].register_forward_pre_hook(
-        lambda _, inputs: read.append(inputs[0].shape[:2].numel())
-    ):
-        mi.generate(llama, TEXTS, max_frames=1)
+    read, gathered = [], Packing.gathered
+    monkeypatch.setattr(Packing, "gathered", lambda *x: read.append(gathered(*x).shape[2]) or gathered(*x))
+    mi.generate(llama, TEXTS, max_frames=1)
     prompts = [tuple(llama.prompt(text).penalised) for text in TEXTS]
     assert read[0] == len({ids[: n + 1] for ids in prompts for n in range(len(ids))})

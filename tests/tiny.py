@@ -36,6 +36,22 @@ CONFIGS = {
     ),
     "gemma2": lambda: tf.Gemma2Config(**_SMALL, head_dim=8, sliding_window=12, final_logit_softcapping=3.0),
 }  # fmt: skip
+_GRANITE = {"residual_multiplier": 0.22, "embedding_multiplier": 12.0, "attention_multiplier": 0.2}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+# One model type for each way of wiring a block.
+LAYOUTS = {
+    **{
+        kind: {}
+        for kind in ("llama", "gpt2", "gpt_neox", "phi", "olmo", "olmo2", "bloom", "falcon", "cohere")
+    },
+    **{kind: {"head_dim": 8} for kind in ("gemma", "gemma2", "gemma3_text", "olmo3")},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | _EXPERTS,
+    "granitemoeshared": _GRANITE | _EXPERTS | {"shared_intermediate_size": 16},
+    "mixtral": _EXPERTS,
+    "opt": {"ffn_dim": 48, "init_std": 0.2},
+}
 LLASA_MARKERS = [
     f"<|{x}_{end}|>" for x in ("TEXT_UNDERSTANDING", "SPEECH_GENERATION") for end in ("START", "END")
 ]
@@ -58,6 +74,19 @@ def byte_tokenizer():
 def save_text_model(kind, folder, seed=0):
     torch.manual_seed(seed)
     tf.AutoModelForCausalLM.from_config(CONFIGS[kind]()).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_layout(kind, folder, **changes):
+    torch.manual_seed(0)
+    model = tf.AutoModelForCausalLM.from_config(
+        tf.AutoConfig.for_model(kind, **_SMALL | LAYOUTS[kind] | changes)
+    )
+    for weight in model.parameters():
+        if weight.ndim == 1:  # so that no gain is 1 and no bias is 0
+            weight.data += 0.3 * torch.randn_like(weight)
+    model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
 

@@ -1,13 +1,14 @@
 """The shared part of families whose frames are the tokens of a transformers causal language model."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from mechinterp.backbones.lookup import looked_up
 from mechinterp.backbones.protocol import Backbone, Prompt
 from mechinterp.compute.checkpoints import load_strictly, loading, revision_of
 from mechinterp.errors import UserError
@@ -40,18 +41,31 @@ class CausalLmBackbone(Backbone):
         self.lm = load_strictly(AutoModelForCausalLM, source, device, dtype)
         self.revision = revision_of(source)
         self.stack = self.lm.base_model
-        self.head = self.lm.get_output_embeddings()
         config = self.lm.config.get_text_config()
         depth = config.num_hidden_layers
         lists = (m for m in self.stack.modules() if isinstance(m, nn.ModuleList))
-        self.blocks = next((list(blocks) for blocks in lists if len(blocks) == depth), [])
+        self.blocks = next((cast(Sequence[nn.Module], x) for x in lists if len(x) == depth), [])
         if not self.blocks:
             raise UserError(f"Cannot find the {depth} decoder blocks of {source!r}.")
         self.codebook_sizes = (config.vocab_size,)
         self.max_positions = getattr(config, "max_position_embeddings", None)
 
+    @property
+    def head(self) -> nn.Module:
+        return self.lm.get_output_embeddings()
+
+    @head.setter
+    def head(self, module: nn.Module) -> None:
+        self.lm.set_output_embeddings(module)
+
+    @property
+    def pad_id(self) -> int:
+        """What transformers' `generate` feeds to a finished row."""
+        choices = self.lm.generation_config.pad_token_id, *self.stop_ids[:1].tolist(), 0
+        return next(x for x in choices if x is not None and 0 <= x < self.codebook_sizes[0])
+
     def embed_ids(self, ids: Sequence[int]) -> Float[Tensor, "position width"]:
-        return self.lm.get_input_embeddings()(torch.tensor(ids, device=self.device))
+        return looked_up(self.lm.get_input_embeddings(), ids)
 
     def embed(
         self, frames: Int[Tensor, "item frame codebook"], offset: int, prompts: Sequence[Prompt]
@@ -63,7 +77,7 @@ class CausalLmBackbone(Backbone):
     ) -> Prompt:
         ids, spans = text_tokens(tokenizer, before, text, after, add_special_tokens)
         # transformers' repetition penalty covers the prompt too.
-        return Prompt(self.embed_ids(ids), list(spans), list(spans.values()), penalised=ids)
+        return Prompt(self.embed_ids(ids), list(spans), list(spans.values()), penalised=ids, ids=ids)
 
 
 def text_tokens(

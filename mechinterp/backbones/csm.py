@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
-from transformers import CsmForConditionalGeneration, GenerationConfig
+from transformers import CsmForConditionalGeneration, DynamicCache, GenerationConfig
 
 from mechinterp.backbones.causal_lm import load_tokenizer, shipped_sampling, text_tokens
-from mechinterp.backbones.depth import whole_frame
+from mechinterp.backbones.depth import plain_frame, whole_frame
+from mechinterp.backbones.lookup import looked_up
 from mechinterp.backbones.protocol import Backbone, Draw, Prompt
 from mechinterp.backbones.voice import Voice
 from mechinterp.compute.checkpoints import (
@@ -66,7 +67,7 @@ class CsmBackbone(Backbone):
         ids, spans = text_tokens(
             self.tokenizer, before, text, self.tokenizer.eos_token, add_special_tokens=False
         )
-        return self._net.embed_text_tokens(torch.tensor(ids, device=self.device)), spans
+        return looked_up(self._net.embed_text_tokens, ids), spans
 
     def clone(self, voice: Voice) -> None:
         codes = self._codec.encode(voice.at(self.sample_rate)[None, None].to(self.device)).audio_codes.mT
@@ -89,11 +90,30 @@ class CsmBackbone(Backbone):
     def next_frame(
         self, hidden: Float[Tensor, "item width"], draw: Draw, prompts: Sequence[Prompt]
     ) -> tuple[Int[Tensor, "item codebook"], Tensor]:
+        frame = self._frame(hidden, draw.first(self.next_logits(hidden)), draw)
+        return frame, (frame[:, :-1] == self.stop_ids).all(1)  # upstream too leaves out the last codebook
+
+    def _frame(
+        self, hidden: Float[Tensor, "item width"], first: Int[Tensor, " item"], draw: Draw
+    ) -> Int[Tensor, "item codebook"]:
         depth = self._net.depth_decoder
-        frame = whole_frame(
+
+        def logits_of(codebook: int, ids: Int[Tensor, "item 1"], cache: DynamicCache) -> Tensor:
+            opening = codebook == 1
+            return depth(
+                input_ids=nn.functional.pad(ids, (1, 0)) if opening else ids,  # a place for the stack's state
+                backbone_last_hidden_state=hidden if opening else None,
+                past_key_values=cache,
+                use_cache=True,
+                logits_to_keep=1,
+            ).logits
+
+        if draw.plain:
+            return plain_frame(logits_of, first, len(self.codebook_sizes), draw, self._depth_sampling)
+        return whole_frame(
             depth.model,
             hidden,
-            draw.first(self.logits(hidden)),
+            first,
             len(self.codebook_sizes),
             lambda codebook, codes: depth.model.embed_tokens(codes + codebook * depth.vocab_size),
             lambda codebook, state: state @ depth.codebooks_head.weight[codebook - 1],
@@ -101,7 +121,6 @@ class CsmBackbone(Backbone):
             self._depth_sampling,
             depth.model.inputs_embeds_projector,
         )
-        return frame, (frame[:, :-1] == self.stop_ids).all(1)  # upstream too leaves out the last codebook
 
     def decode(
         self,

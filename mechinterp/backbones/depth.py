@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 from mechinterp.backbones.protocol import Draw
 from mechinterp.sampling import Sampling
@@ -22,6 +22,20 @@ class _FrameCache:
             key, value = torch.cat([earlier[0], key], 2), torch.cat([earlier[1], value], 2)
         self._layers[layer] = key, value
         return key, value
+
+
+def plain_frame(
+    logits_of: Callable[[int, Int[Tensor, "item 1"], DynamicCache], Float[Tensor, "item position token"]],
+    first: Int[Tensor, " item"],
+    codebooks: int,
+    draw: Draw,
+    sampling: Sampling,
+) -> Int[Tensor, "item codebook"]:
+    """`logits_of(codebook, the code before it, cache)` calls the whole decoder, as upstream does."""
+    cache, codes = DynamicCache(), [first]
+    for codebook in range(1, codebooks):
+        codes.append(draw.further(logits_of(codebook, codes[-1][:, None], cache)[:, -1], codebook, sampling))
+    return torch.stack(codes, 1)
 
 
 def whole_frame(

@@ -45,6 +45,11 @@ class LlasaBackbone(CausalLmBackbone):
                 f"the chat template. For a language model, use text:{source}."
             )
         super().__init__(source, device, dtype)
+        if (largest := max(vocabulary[_STOP], *codes)) >= self.codebook_sizes[0]:
+            raise UserError(
+                f"The tokenizer of {source!r} has speech tokens up to {largest}, and the model has "
+                f"embeddings for 0 to {self.codebook_sizes[0] - 1}. Use the checkpoint's own tokenizer."
+            )
         self.stop_ids = torch.tensor([vocabulary[_STOP]], device=device)
         self._code_of_token = torch.full(self.codebook_sizes, -1)
         self._code_of_token[list(codes)] = torch.tensor(list(codes.values()))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from mechinterp.backbones.voice import Voice
+from mechinterp.compute.overrides import AsLoaded
 from mechinterp.errors import UserError
 from mechinterp.judge import DEFAULT_JUDGE
 from mechinterp.sampling import Sampling, Settings, noise_key
@@ -29,6 +31,7 @@ class Prompt:
     state: Any = None  # the family's own: a speaker vector, reference frames, a text track
     min_frames: int = 0  # before which the model may not stop
     max_frames: int | None = None  # the model's own limit for this text
+    ids: Sequence[int] = ()  # of a language model, which can be called on them in place of `embeds`
 
     def __len__(self) -> int:
         return len(self.embeds)
@@ -36,6 +39,8 @@ class Prompt:
 
 class Draw(Protocol):
     """The engine's sampler for one step. Its noise belongs to (text, seed, step, codebook)."""
+
+    plain: bool  # if so, call each module as upstream does, since a user's hook may be on it
 
     @property
     def step(self) -> int:
@@ -137,6 +142,25 @@ class Backbone(Model):
     vocodes_hidden = False  # True if `decode` needs the stack's final states
     vocodes_stop = False  # True if those include the state that predicts the stop
     refills = False  # True if `next_frame` can serve rows that are at different frames
+    as_loaded: AsLoaded
+
+    def __init_subclass__(cls) -> None:
+        """Note the modules once the constructor has finished, so that no family need remember to."""
+        construct = cls.__init__
+
+        @wraps(construct)
+        def noting(self: Backbone, *arguments: Any, **options: Any) -> None:
+            construct(self, *arguments, **options)
+            if type(self) is cls:
+                held = (*vars(self).values(), *self.stepping_parts)
+                self.as_loaded = AsLoaded(x for x in held if isinstance(x, nn.Module))
+
+        cls.__init__ = noting  # type: ignore[assignment, method-assign]
+
+    @property
+    def is_hooked(self) -> bool:
+        """Whether a user has put a hook on any module, or replaced one or its `forward`."""
+        return self.as_loaded.differs(self.stepping_parts)
 
     @property
     def early_stop_ids(self) -> Int[Tensor, " token"] | None:
@@ -178,11 +202,15 @@ class Backbone(Model):
         """Codebook 0's logits, from the stack's normalised output."""
         return self.head(hidden)
 
+    def next_logits(self, hidden: Float[Tensor, "item width"]) -> Float[Tensor, "item token"]:
+        """The same for a step. The head is given a position axis, as under transformers' `generate`."""
+        return self.logits(hidden[:, None])[:, 0]
+
     def next_frame(
         self, hidden: Float[Tensor, "item width"], draw: Draw, prompts: Sequence[Prompt]
     ) -> tuple[Int[Tensor, "item codebook"], Bool[Tensor, " item"]]:
         """Each row's next frame, and whether the row stops instead."""
-        token = draw.first(self.logits(hidden))
+        token = draw.first(self.next_logits(hidden))
         return token[:, None], torch.isin(token, self.stop_ids)
 
     @abstractmethod
@@ -199,6 +227,8 @@ class Backbone(Model):
 
 
 def autoregressive(model: Model) -> Backbone:
+    if not isinstance(model, Model):
+        raise UserError(f"The model must be one that mi.load returned, not a {type(model).__name__}.")
     if not isinstance(model, Backbone):
         raise UserError(
             f"{model.name} makes a whole utterance at once, so it has no frames to generate, capture "

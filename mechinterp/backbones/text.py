@@ -9,9 +9,11 @@ from torch import Tensor
 
 from mechinterp.backbones.causal_lm import CausalLmBackbone, around_text, load_tokenizer, shipped_sampling
 from mechinterp.backbones.protocol import Prompt
+from mechinterp.compute.agreement import relative_error
 from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling
 
+_HEAD_TOLERANCE = 0.02
 _INSTRUCTION = "Repeat this text exactly, word for word, and write nothing else:\n"
 _EXAMPLES = ("A boat drifted past the old mill.", "We will meet at noon, if the train is on time.")
 
@@ -27,10 +29,12 @@ class TextBackbone(CausalLmBackbone):
         self._check_head(source)
 
     def _check_head(self, source: str) -> None:
-        ids = [5, 3, 8, 2]
+        ids = [token % self.codebook_sizes[0] for token in (5, 3, 8, 2)]
         theirs = self.lm(torch.tensor([ids], device=self.device), use_cache=False).logits
         ours = self.logits(self.stack(inputs_embeds=self.embed_ids(ids)[None], use_cache=False)[0])
-        if not torch.allclose(ours.float(), theirs.float(), atol=1e-3, rtol=2e-2):
+        if not theirs.isfinite().all() or not theirs.any():
+            raise UserError(f"{source!r} gives logits that are NaN, infinite or all zero. Check its weights.")
+        if relative_error(ours, theirs) > _HEAD_TOLERANCE:
             raise UserError(
                 f"{source!r} ({self.architecture}) does something between its embeddings, blocks "
                 "and head that the text family does not reproduce."

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from TTS.tts.configs.xtts_config import XttsConfig
 from TTS.tts.models.xtts import Xtts
 
+from mechinterp.backbones.lookup import looked_up
 from mechinterp.backbones.protocol import Backbone, Prompt
 from mechinterp.backbones.voice import Voice
 from mechinterp.compute.checkpoints import (
@@ -127,11 +128,12 @@ class XttsBackbone(Backbone):
 
     def prompt(self, text: str) -> Prompt:
         gpt, (ids, spans) = self._gpt, self._tokens(text)
-        tokens = torch.tensor([gpt.start_text_token, *ids, gpt.stop_text_token], device=self.device)
+        tokens = [gpt.start_text_token, *ids, gpt.stop_text_token]
         places = gpt.text_pos_embedding.emb.weight
         # A text past the table is refused by its length before these embeddings are used.
-        written = gpt.text_embedding(tokens) + places[torch.arange(len(tokens)).clamp(max=len(places) - 1)]
-        start = self.embed(tokens.new_full((1, 1, 1), gpt.start_audio_token), -1, ())[0]
+        written = looked_up(gpt.text_embedding, tokens)
+        written = written + places[torch.arange(len(tokens)).clamp(max=len(places) - 1)]
+        start = self.embed(self.stop_ids.new_full((1, 1, 1), gpt.start_audio_token), -1, ())[0]
         return Prompt(
             torch.cat([self._latents, written, start]).to(self.dtype),
             [len(self._latents) + 1 + at for at in spans],

@@ -17,6 +17,7 @@ from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_f
 from transformers.masking_utils import sdpa_mask
 
 from mechinterp.backbones.protocol import Backbone
+from mechinterp.compute.fast_paths import fast_paths_are_on
 from mechinterp.engine.hooks import SilentHookError
 from mechinterp.engine.packing import Packing
 from mechinterp.errors import UserError
@@ -67,14 +68,15 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> tuple[T
 def _chunked(
     query: Tensor, key: Tensor, value: Tensor, scaling: float, mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """For what the fused kernels lack: sliding windows, and values of another width."""
+    """For what the fused kernels lack: sliding windows, padding, and values of another width."""
     positions = torch.arange(query.shape[2], device=query.device)
     outputs, sums = [], []
     for rows in positions.split(_QUERY_CHUNK):
         seen = positions <= rows[:, None] if mask is None else mask[:, :, rows]
         logits = (query[:, :, rows].float() @ key.float().mT * scaling).where(seen, -torch.inf)
         sums.append(logits.logsumexp(-1))
-        outputs.append(logits.softmax(-1).to(value.dtype) @ value)
+        weights = logits.softmax(-1).where(seen.any(-1, keepdim=True), 0)  # padding sees nothing
+        outputs.append(weights.to(value.dtype) @ value)
     return torch.cat(outputs, 2), torch.cat(sums, 2)
 
 
@@ -91,7 +93,7 @@ def _attention(
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     scaling = kwargs.get("scaling") or query.shape[-1] ** -0.5
     key, value = (repeat_kv(x, query.shape[1] // key.shape[1]) for x in (key, value))
-    if attention_mask is None and value.shape[-1] == key.shape[-1]:
+    if attention_mask is None and value.shape[-1] == key.shape[-1] and fast_paths_are_on():
         output, log_sum_exp = _fused(query, key, value, scaling)
     else:
         output, log_sum_exp = _chunked(query, key, value, scaling, attention_mask)

@@ -23,6 +23,8 @@ def checked_text(text: str) -> str:
 
 def checked_prompt(model: Backbone, text: str) -> Prompt:
     prompt = autoregressive(model).prompt(checked_text(text))
+    if not len(prompt):
+        raise UserError(f"The tokenizer of {model.name} makes no tokens of {text[:40]!r}.")
     if reason := past_limit(model, prompt, frames=1):
         raise UserError(f"The text starting {text[:40]!r} is too long for {model.name}: {reason}.")
     return prompt

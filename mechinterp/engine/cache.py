@@ -8,6 +8,8 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer
 
+from mechinterp.compute.fast_paths import fast_paths_are_on
+
 _MIN_SPARE = 64
 
 
@@ -63,7 +65,8 @@ class _InPlaceLayer(DynamicLayer):
 def new_cache(config: PreTrainedConfig) -> DynamicCache:
     """The cache that the model expects. Sliding-window and recurrent layers keep their own kind."""
     cache = DynamicCache(config=config)
-    cache.layers = [_InPlaceLayer() if type(x) is DynamicLayer else x for x in cache.layers]
+    if fast_paths_are_on():
+        cache.layers = [_InPlaceLayer() if type(x) is DynamicLayer else x for x in cache.layers]
     return cache
 
 

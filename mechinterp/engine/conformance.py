@@ -1,7 +1,8 @@
 """Checks that an adapter and the engine agree on a real checkpoint. Each takes a few short passes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -15,8 +16,11 @@ from mechinterp.engine.attention import Attended, attention_taps, can_tap_attent
 from mechinterp.engine.decode import Request, generate_batches
 from mechinterp.engine.edits import patch
 from mechinterp.engine.hooks import Edit, SilentHookError, Sites
+from mechinterp.engine.points import ATTENTION_OUT, HEADS, INPUT, MLP_OUT, OUTPUT, Point
 from mechinterp.engine.render import render
-from mechinterp.engine.teacher import sequence_of, teacher_force
+from mechinterp.engine.sublayers import layouts_of
+from mechinterp.engine.teacher import activations, sequence_of, teacher_force
+from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling
 from mechinterp.take import Take
 
@@ -54,11 +58,14 @@ def _stepwise(
 
 
 def _weights(model: Backbone, takes: list[Take]) -> Outcome:
-    weights = {name: weight for part in model.stepping_parts for name, weight in part.named_parameters()}
-    for name, weight in weights.items():
+    weights = {weight: name for part in model.stepping_parts for name, weight in part.named_parameters()}
+    for weight, name in weights.items():
         if weight.is_meta or not weight.sum(dtype=torch.float32).isfinite():
             return False, f"{name} is empty, NaN or infinite"
-    return True, f"{sum(weight.numel() for weight in weights.values()):,} values, all finite"
+    for name, buffer in (pair for part in model.stepping_parts for pair in part.named_buffers()):
+        if buffer.is_meta or buffer.isnan().any():  # a mask may be infinite
+            return False, f"{name} is empty or NaN"
+    return bool(weights), f"{sum(weight.numel() for weight in weights):,} values, all finite"
 
 
 def _paths_agree(model: Backbone, takes: list[Take]) -> Outcome:
@@ -72,19 +79,52 @@ def _paths_agree(model: Backbone, takes: list[Take]) -> Outcome:
     return error <= _TOLERANCE[model.dtype], f"they differ by {error:.1e} of the states' variation"
 
 
-def _hooks_fire(model: Backbone, takes: list[Take]) -> Outcome:
-    # One batch, so that the two share their prompt.
-    edit = Edit(len(model.blocks) // 2, _EDITED, lambda states, sites: states.roll(1, -1), take=1)
-    plain, edited = teacher_force(model, takes[:1] * 2, range(len(model.blocks)), (), [edit], True)
-    before, after = (cast(Tensor, capture.final).float() for capture in (plain, edited))
-    change = (after - before).norm(dim=-1) / before.norm(dim=-1)
-    # Experts round differently when an edit reroutes other frames, so earlier ones need not be identical.
-    if not change[_EDITED.start : _EDITED.stop].min() > _EDIT_OVER_ROUNDING * change[: _EDITED.start].max():
-        return (
-            False,
-            f"an edit of frames {list(_EDITED)} changed frames 0 to 7 by {change.round(decimals=3).tolist()}",
+def _unmoved(model: Backbone, take: Take, edits: list[Edit], layers: Sequence[int] = ()) -> str | None:
+    """What went wrong, unless each edit moves the final states, from its own first frame."""
+    # One batch, so that they share their prompt.
+    edits = [replace(edit, take=1 + i) for i, edit in enumerate(edits)]
+    captures = teacher_force(model, [take] * (1 + len(edits)), layers, (), edits, True)
+    before, *edited = (cast(Tensor, capture.final).float() for capture in captures)
+    for edit, after in zip(edits, edited, strict=True):
+        change = (after - before).norm(dim=-1) / before.norm(dim=-1)
+        # Experts round differently when an edit reroutes other frames, so earlier ones need not be identical.
+        moved = (
+            change[_EDITED.start : _EDITED.stop].min() > _EDIT_OVER_ROUNDING * change[: _EDITED.start].max()
         )
-    return True, f"all {len(model.blocks)} blocks answer, and an edit starts at its own frame"
+        if not (moved and change.isfinite().all()):
+            return (
+                f"an edit of frames {list(_EDITED)} at {edit.layer} changed frames 0 to 7 by "
+                f"{change.round(decimals=3).tolist()}"
+            )
+    return None
+
+
+def _hooks_fire(model: Backbone, takes: list[Take]) -> Outcome:
+    depth = len(model.blocks)
+    edit = Edit(str(Point(depth // 2, OUTPUT)), _EDITED, lambda states, sites: states.roll(1, -1))
+    fault = _unmoved(model, takes[0], [edit], range(depth))
+    return not fault, fault or f"all {depth} blocks answer, and an edit starts at its own frame"
+
+
+def _places(model: Backbone, takes: list[Take]) -> Outcome:
+    """A name that cannot be proved is refused when it is used, so it need not stop a study."""
+    layouts = layouts_of(model)
+    proved, refused = ([i for i, x in enumerate(layouts) if bool(x) == wanted] for wanted in (True, False))
+    refusal = f"{ATTENTION_OUT} and {MLP_OUT} are refused in blocks {refused}, where they do not"
+    if not proved:
+        return None, refusal
+    *names, heads = (str(Point(proved[len(proved) // 2], x)) for x in (INPUT, ATTENTION_OUT, MLP_OUT, HEADS))
+    with suppress(UserError, SilentHookError):
+        names += activations(model, takes[0], [heads])
+
+    def push(states: Tensor, sites: Sites) -> Tensor:
+        return 100 * (states.roll(1, -1) + torch.linspace(-1, 1, states.shape[-1]).to(states))
+
+    if fault := _unmoved(model, takes[0], [Edit(name, _EDITED, push) for name in names]):
+        return False, fault
+    if refused:
+        return None, refusal
+    return True, f"in all {len(proved)} blocks, edited or not, and an edit at each place moves the output"
 
 
 def _self_patch(model: Backbone, takes: list[Take]) -> Outcome:
@@ -122,13 +162,16 @@ def _decodes(model: Backbone, takes: list[Take]) -> Outcome:
     output = render(model, takes[0])
     if isinstance(output, str):
         return None, "this model writes text"
-    return bool(len(output) and np.isfinite(output).all()), f"{FRAMES} frames give {len(output)} samples"
+    if not (output.any() and np.isfinite(output).all()):
+        return False, f"{FRAMES} frames give {len(output)} samples, which are all zero or not all finite"
+    return True, f"{FRAMES} frames give {len(output)} samples"
 
 
 _CHECKS: dict[str, Callable[[Backbone, list[Take]], Outcome]] = {
     "weights are whole": _weights,
     "stepwise equals teacher-forced": _paths_agree,
     "hooks fire": _hooks_fire,
+    "sublayers add up": _places,
     "self-patch is exact": _self_patch,
     "attention sums to 1": _attention_sums,
     "frames decode": _decodes,
@@ -136,13 +179,19 @@ _CHECKS: dict[str, Callable[[Backbone, list[Take]], Outcome]] = {
 
 
 def conformance(model: Backbone, texts: list[str]) -> Iterator[Check]:
-    """Each check in turn, up to the first that fails. `texts` should differ in length."""
+    """Each check in turn, up to the first that fails. `texts` should differ in length.
+
+    They check the model as it was loaded, and fire no hook of the user's.
+    """
+    if not texts:
+        raise UserError("The checks need at least one text.")
     rng = np.random.default_rng(0)
     frames = np.stack([rng.choice(ids, (len(texts), FRAMES)) for ids in model.ordinary_ids], -1)
     takes = [Take(str(i), text, frames[i].squeeze()) for i, text in enumerate(texts)]
     for name, check in _CHECKS.items():
         try:
-            passed, detail = check(model, takes)
+            with model.as_loaded.restored():
+                passed, detail = check(model, takes)
         except SilentHookError as error:
             passed, detail = False, str(error)
         yield Check(name, passed, detail)

@@ -10,6 +10,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from mechinterp.backbones.protocol import Backbone
+from mechinterp.compute.agreement import relative_error
 from mechinterp.compute.overrides import is_altered
 from mechinterp.engine import graphs
 from mechinterp.engine.attention import can_tap_attention
@@ -42,7 +43,7 @@ def _agrees(model: Backbone, embeds: Float[Tensor, "position width"], graphed: b
             return False  # the sampler will say what is wrong
         try:
             fast = _trial(model, SlotContext(model, 2 * _CHECKED_POSITIONS if graphed else None), embeds)
-            error = float((fast - plain).norm() / plain.norm())
+            error = relative_error(fast, plain)
             fault = None if error <= _TOLERANCE[model.dtype] else f"it differs by {error:.1%}"
         except torch.OutOfMemoryError:
             raise
@@ -71,7 +72,7 @@ def new_context(
     """No row will pass `longest` positions."""
     if plain or not attends_plainly(model, embeds):
         return PaddedContext(model)
-    # A replay would pass by any hook that the user has put on the stack.
+    # A replay would pass by any hook that the family has put on its stack.
     graphed = (
         not is_altered(model.stack.modules())
         and graphs.recorder_for(model.device)

@@ -1,25 +1,29 @@
 """The decode loop: batched and cached. Finished rows leave, and waiting ones take their places."""
 
 import time
+from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from numbers import Integral
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
-from mechinterp.backbones.protocol import Backbone, Prompt
+from mechinterp.backbones.protocol import Backbone, Prompt, autoregressive
 from mechinterp.compute.device import steady_attention
+from mechinterp.compute.fast_paths import fast_paths_are_on
 from mechinterp.compute.fused_blocks import FastSteps
-from mechinterp.engine import batching
+from mechinterp.engine import batching, stock
 from mechinterp.engine.cache import compacting_order
 from mechinterp.engine.contexts import frame_graphs, new_context
 from mechinterp.engine.hooks import Edit, Hooks, Intervention
 from mechinterp.engine.sampler import Sampler
 from mechinterp.engine.slots import SlotContext
-from mechinterp.errors import out_of_memory
+from mechinterp.errors import UserError, out_of_memory
 from mechinterp.sampling import Sampling, noise_key
 from mechinterp.take import Take
 
@@ -39,6 +43,16 @@ class Request:
     forced: Int[np.ndarray, "frame *codebook"] | None = None  # opening frames to use, whatever is drawn
 
 
+@dataclass(frozen=True)
+class _Way:
+    """How one call holds its batches."""
+
+    hooked: bool  # by the user
+    stock: bool  # laid out as transformers' `generate` would
+    plain: bool  # through transformers' own blocks and cache
+    keep_shape: bool
+
+
 @dataclass
 class _Row:
     place: int  # among the requests
@@ -50,62 +64,32 @@ class _Row:
     done: bool = False
 
 
-class _Batch:
-    def __init__(
-        self,
-        model: Backbone,
-        sampling: Sampling,
-        hooks: Hooks,
-        plain: bool,
-        first: dict[int, Request],
-        longest: int,
-    ) -> None:
-        self._model, self._hooks, self.size, self.longest = model, hooks, len(first), longest
-        self._context = new_context(
-            model, plain, model.prompt(next(iter(first.values())).text).embeds, longest
-        )
-        self._sampler = Sampler(sampling, model.device, model.early_stop_ids, frame_graphs(model, plain))
-        self._inputs: list[Tensor] = []
+class _Batch(ABC):
+    """Rows that draw their frames together. A subclass holds what they have read."""
+
+    def __init__(self, model: Backbone, sampler: Sampler, hooks: Hooks) -> None:
+        self._model, self._sampler, self._hooks = model, sampler, hooks
         self.rows: list[_Row] = []
-        self.admit(first)
 
-    def admit(self, requests: dict[int, Request]) -> None:
-        # Sorted, so that texts that open alike are neighbours.
-        prompts = {text: self._model.prompt(text) for text in sorted({r.text for r in requests.values()})}
-        rows = [
-            _Row(
-                place,
-                r,
-                prompts[r.text],
-                min(r.max_frames, batching.frames_of_room(self._model, prompts[r.text])),
-            )
-            for place, r in requests.items()
+    def _add_rows(self, requests: dict[int, Request], prompts: Sequence[Prompt]) -> None:
+        self.rows += [
+            _Row(place, r, prompt, min(r.max_frames, batching.frames_of_room(self._model, prompt)))
+            for (place, r), prompt in zip(requests.items(), prompts, strict=True)
         ]
-        texts = list(prompts)
-        self._context.add(
-            [p.embeds for p in prompts.values()], [texts.index(row.request.text) for row in rows]
-        )
-        self._sampler.add(
-            [noise_key(r.text, r.seed) for r in requests.values()], [row.prompt for row in rows]
-        )
-        self._inputs.append(torch.stack([row.prompt.embeds[-1:] for row in rows]))
-        self.rows += rows
+        self._sampler.add([noise_key(r.text, r.seed) for r in requests.values()], prompts)
 
-    def places_for(self, prompt_length: int) -> int:
-        """How many rows should join now. They are admitted in groups, since reading prompts takes a pass."""
-        free = self.size - len(self.rows)
-        if 4 * free < self.size or not self._model.refills or not isinstance(self._context, SlotContext):
-            return 0
-        # New rows attend over the longest row's length. That must cost less than a batch of their own.
-        padding = free * (max(self._context.lengths) - prompt_length)
-        return free if padding < batching.positions_worth_a_step(self._model) else 0
+    @abstractmethod
+    def _draw(self) -> tuple[Int[Tensor, "item codebook"], Bool[Tensor, " item"]]:
+        """Each row's next frame, and whether the row stops instead."""
 
-    def step(self, keep_shape: bool) -> dict[int, Take]:
+    @abstractmethod
+    def _feed(self, frame: Int[Tensor, "item codebook"], finished: dict[int, Take]) -> None:
+        """Get ready for the next step."""
+
+    def step(self) -> dict[int, Take]:
         """One frame for every row. Returns the takes that end with it."""
-        model, rows, finished = self._model, self.rows, {}
-        places, steps = [row.place for row in rows], [row.step for row in rows]
-        hidden = self._context.step(torch.cat(self._inputs), self._hooks, places, steps)
-        frame, stop = model.next_frame(hidden, self._sampler, [row.prompt for row in rows])
+        rows, finished = self.rows, {}
+        frame, stop = self._draw()
         for i, row in enumerate(rows):
             if (forced := row.request.forced) is not None and row.step < len(forced):
                 frame[i], stop[i] = torch.tensor(forced[row.step]), False
@@ -119,22 +103,100 @@ class _Batch:
                 row.frames.append(codes)
             if broken:
                 row.frames.clear()
-                self._context.forget_not_finite()
             if stopped or broken or len(row.frames) == row.budget:
                 row.done = True
                 finished[row.place] = self._take(row, bool(stopped or broken), int(self._sampler.redraws[i]))
                 finished[row.place].not_finite = bool(broken)
         if all(row.done for row in rows):
             self.rows = []
-            return finished
-        if finished and not keep_shape:
-            order = compacting_order([not row.done for row in rows])
-            self.rows, kept = [rows[i] for i in order], torch.tensor(order, device=model.device)
+        else:
+            self._feed(frame, finished)
+        return finished
+
+    def _take(self, row: _Row, stopped: bool, redraws: int) -> Take:
+        codes = (
+            torch.tensor(row.frames, dtype=torch.long).reshape(-1, len(self._model.codebook_sizes)).squeeze(1)
+        )
+        request = row.request
+        return Take(request.id, request.text, codes.numpy(), request.seed, not stopped, redraws=redraws)
+
+
+class _StockBatch(_Batch):
+    """As under transformers' `generate`: no row leaves, and none joins."""
+
+    def __init__(
+        self, model: Backbone, sampling: Sampling, hooks: Hooks, requests: dict[int, Request]
+    ) -> None:
+        super().__init__(model, Sampler(sampling, model.device, model.early_stop_ids, plain=True), hooks)
+        prompts = stock.prompts_of(model, [request.text for request in requests.values()])
+        self._context = stock.StockContext(model, prompts)
+        self._add_rows(requests, prompts)
+
+    def _draw(self) -> tuple[Int[Tensor, "item codebook"], Bool[Tensor, " item"]]:
+        places, done = [row.place for row in self.rows], [row.done for row in self.rows]
+        return self._context.next_frame(self._hooks, self._sampler, places, done)
+
+    def _feed(self, frame: Int[Tensor, "item codebook"], finished: dict[int, Take]) -> None:
+        self._context.feed(frame)
+        for row in self.rows:
+            row.step += 1
+
+
+class _RollingBatch(_Batch):
+    """Finished rows leave, unless it must keep its shape, and others may take their places."""
+
+    def __init__(
+        self,
+        model: Backbone,
+        sampling: Sampling,
+        hooks: Hooks,
+        way: _Way,
+        first: dict[int, Request],
+        longest: int,
+    ) -> None:
+        graphs = frame_graphs(model, way.plain)
+        sampler = Sampler(sampling, model.device, model.early_stop_ids, graphs, plain=not fast_paths_are_on())
+        super().__init__(model, sampler, hooks)
+        self.size, self.longest, self._keep_shape = len(first), longest, way.keep_shape
+        self._context = new_context(
+            model, way.plain, model.prompt(next(iter(first.values())).text).embeds, longest
+        )
+        self._inputs: list[Tensor] = []
+        self.admit(first)
+
+    def admit(self, requests: dict[int, Request]) -> None:
+        # Sorted, so that texts that open alike are neighbours.
+        texts = sorted({request.text for request in requests.values()})
+        prompts = [self._model.prompt(text) for text in texts]
+        rows = [texts.index(request.text) for request in requests.values()]
+        self._context.add([prompt.embeds for prompt in prompts], rows)
+        self._inputs.append(torch.stack([prompts[row].embeds[-1:] for row in rows]))
+        self._add_rows(requests, [prompts[row] for row in rows])
+
+    def places_for(self, prompt_length: int) -> int:
+        """How many rows should join now. They are admitted in groups, since reading prompts takes a pass."""
+        free = self.size - len(self.rows)
+        if 4 * free < self.size or not self._model.refills or not isinstance(self._context, SlotContext):
+            return 0
+        # New rows attend over the longest row's length. That must cost less than a batch of their own.
+        padding = free * (max(self._context.lengths) - prompt_length)
+        return free if padding < batching.positions_worth_a_step(self._model) else 0
+
+    def _draw(self) -> tuple[Int[Tensor, "item codebook"], Bool[Tensor, " item"]]:
+        places, steps = [row.place for row in self.rows], [row.step for row in self.rows]
+        hidden = self._context.step(torch.cat(self._inputs), self._hooks, places, steps)
+        return self._model.next_frame(hidden, self._sampler, [row.prompt for row in self.rows])
+
+    def _feed(self, frame: Int[Tensor, "item codebook"], finished: dict[int, Take]) -> None:
+        if any(take.not_finite for take in finished.values()):
+            self._context.forget_not_finite()
+        if finished and not self._keep_shape:
+            order = compacting_order([not row.done for row in self.rows])
+            self.rows, kept = [self.rows[i] for i in order], torch.tensor(order, device=self._model.device)
             self._context.keep(kept)
             self._sampler.keep(kept)
             frame = frame[kept]
         self._inputs = [self._embedded(frame[:, None])]
-        return finished
 
     def _embedded(self, frames: Int[Tensor, "item 1 codebook"]) -> Tensor:
         """The next inputs. Rows that joined together are at the same frame, and are embedded together."""
@@ -152,16 +214,9 @@ class _Batch:
             parts[0] if len(parts) == 1 else torch.cat(parts)[np.argsort(np.concatenate([*cohorts.values()]))]
         )
 
-    def _take(self, row: _Row, stopped: bool, redraws: int) -> Take:
-        codes = (
-            torch.tensor(row.frames, dtype=torch.long).reshape(-1, len(self._model.codebook_sizes)).squeeze(1)
-        )
-        request = row.request
-        return Take(request.id, request.text, codes.numpy(), request.seed, not stopped, redraws=redraws)
-
 
 class _Queue:
-    """The requests that wait, longest prompt first, and the batch that is running."""
+    """The requests that wait, and the batch that is running."""
 
     def __init__(
         self,
@@ -169,13 +224,14 @@ class _Queue:
         requests: Sequence[Request],
         sampling: Sampling,
         hooks: Hooks,
-        plain: bool,
+        way: _Way,
         max_rows: int,
     ) -> None:
         self._model, self._requests, self._sampling, self._hooks = model, requests, sampling, hooks
-        self._plain, self._max_rows = plain, max_rows
+        self._way, self._max_rows = way, max_rows
         texts = dict.fromkeys(request.text for request in requests)
-        lengths = {text: len(batching.checked_prompt(model, text)) for text in texts}
+        with model.as_loaded.restored():
+            lengths = {text: len(batching.checked_prompt(model, text)) for text in texts}
         self._prompts = [lengths[request.text] for request in requests]
         self._ends = [
             min(n + r.max_frames, model.max_positions or 2**62)
@@ -185,7 +241,9 @@ class _Queue:
             batching.decoding_bytes(model, n, end - n)
             for n, end in zip(self._prompts, self._ends, strict=True)
         ]
-        self._order = sorted(range(len(requests)), key=lambda i: (-self._prompts[i], requests[i].text))
+        self._order = list(range(len(requests)))
+        if not way.hooked:  # a hook may tell rows by their order
+            self._order.sort(key=lambda i: (-self._prompts[i], requests[i].text))
         self._waiting = deque(self._order)
         self._batch: _Batch | None = None
         self._size = 0  # of the latest batch
@@ -194,20 +252,26 @@ class _Queue:
     def _next(self, count: int) -> dict[int, Request]:
         return {(place := self._waiting.popleft()): self._requests[place] for _ in range(count)}
 
-    def step(self, keep_shape: bool) -> dict[int, Take]:
+    def _new_batch(self) -> _Batch:
+        model, way = self._model, self._way
+        places = next(batching.batches(model, self._waiting, self._bytes, self._max_rows))
+        self._size, longest = len(places), max(self._ends[place] for place in places)
+        if way.hooked and self._size < min(self._max_rows, len(self._waiting)):
+            stock.warn_of_split(model)
+        if way.stock:
+            return _StockBatch(model, self._sampling, self._hooks, self._next(self._size))
+        return _RollingBatch(model, self._sampling, self._hooks, way, self._next(self._size), longest)
+
+    def step(self) -> dict[int, Take]:
         waiting = self._waiting
         if not (self._batch and self._batch.rows):
             self._batch = None  # so that its memory counts as free
-            places = next(batching.batches(self._model, waiting, self._bytes, self._max_rows))
-            self._size, longest = len(places), max(self._ends[place] for place in places)
-            self._batch = _Batch(
-                self._model, self._sampling, self._hooks, self._plain, self._next(self._size), longest
-            )
-        elif waiting and not keep_shape:
+            self._batch = self._new_batch()
+        elif waiting and isinstance(self._batch, _RollingBatch) and not self._way.keep_shape:
             count = min(self._batch.places_for(self._prompts[waiting[0]]), len(waiting))
             if count and all(self._ends[waiting[i]] <= self._batch.longest for i in range(count)):
                 self._batch.admit(self._next(count))
-        finished = self._batch.step(keep_shape)
+        finished = self._batch.step()
         self.unfinished.difference_update(finished)
         return finished
 
@@ -232,29 +296,35 @@ def generate_batches(
 
     With `keep_shape`, finished rows stay in the batch. It is meant for requests of one text.
     `plain` keeps to transformers' own blocks and cache, as an nnsight intervention always does.
+    A model that the user has hooked is run as transformers' `generate` would run it.
     """
-    max_rows = batch_size or _MAX_ROWS[model.device.type]
-    hooks = Hooks(model, edits)
+    hooks, hooked = Hooks(autoregressive(model), edits), model.is_hooked
+    if batch_size is not None and (not isinstance(batch_size, Integral) or batch_size < 1):
+        raise UserError(f"batch_size must be a whole number from 1 up, not {batch_size!r}.")
+    max_rows = batch_size or (len(requests) if hooked else _MAX_ROWS[model.device.type])
     plain = plain or hooks.detours
-    queue = _Queue(model, requests, sampling, hooks, plain, max_rows)
+    # An nnsight intervention is promised one position a step, with fast paths or without.
+    way = _Way(hooked, hooked or not (plain or fast_paths_are_on()), plain, keep_shape)
+    queue = _Queue(model, requests, sampling, hooks, way, max_rows)
     if not requests:
         return
     pack = max(request.max_frames for request in requests) >= _STEPS_WORTH_PACKING
-    steps = FastSteps(model.stepping_parts, pack, fuse=not plain)
+    steps = nullcontext if way.stock else FastSteps(model.stepping_parts, pack, fuse=not plain).active
+    no_gradients = torch.no_grad if hooked else torch.inference_mode  # a hook may keep what it sees
     while queue.unfinished:
         takes: dict[int, Take] = {}
         due = time.monotonic() + _HAND_OVER_S
         failure: BaseException | None = None
         try:
-            with torch.inference_mode(), steady_attention(), steps.active():
+            with no_gradients(), steady_attention(), steps():
                 while queue.unfinished and len(takes) < min(max_rows, _HAND_OVER_TAKES):
-                    if finished := queue.step(keep_shape):
+                    if finished := queue.step():
                         takes |= finished
                         on_finish(len(finished))
                     if takes and time.monotonic() > due:
                         break
         except torch.OutOfMemoryError:
-            if keep_shape or not queue.shrink():
+            if keep_shape or hooked or not queue.shrink():  # a hook would see a second start
                 failure = out_of_memory(model.name)
         except (Exception, KeyboardInterrupt) as error:  # what is finished is handed over first
             failure = error

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechinterp.backbones.protocol import Backbone
-from mechinterp.engine.points import OUTPUT, Point, attach, point_of
+from mechinterp.engine.points import ATTENTION_OUT, MLP_OUT, OUTPUT, Point, attach, point_of, sublayer_at
 from mechinterp.errors import UserError
 
 
@@ -65,6 +65,21 @@ def checked_window(frames: Any) -> range:
     return frames
 
 
+def _checked_edits(edits: Any) -> None:
+    if not isinstance(edits, Sequence):
+        raise UserError(f"edits must be a list, such as [edit], not a {type(edits).__name__}.")
+    for edit in edits:
+        if not isinstance(edit, Edit | Detour):
+            raise UserError(f"Each edit must be an mi.Edit or an nnsight edit, not a {type(edit).__name__}.")
+        if isinstance(edit, Edit) and not callable(edit.change):
+            raise UserError(f"The edit at {edit.layer} needs a function of (states, sites) as its change.")
+        checked_window(edit.frames)
+
+
+def _stack_output(model: Backbone, inputs: dict[str, Any]) -> Float[Tensor, "item position width"]:
+    return model.stack(**inputs)[0]
+
+
 def _is_due(edit: Intervention, first: int, last: int) -> bool:
     return edit.frames.start <= last and first < edit.frames.stop
 
@@ -76,12 +91,17 @@ class Hooks:
         self, model: Backbone, edits: Sequence[Intervention] = (), taps: Mapping[Point, Tap] | None = None
     ) -> None:
         self._model, self._taps = model, taps or {}
-        for edit in edits:
-            checked_window(edit.frames)
+        _checked_edits(edits)
         self._edits = [(point_of(model, e.layer), e) for e in edits if isinstance(e, Edit)]
         self._detour = next((edit for edit in edits if isinstance(edit, Detour)), None)
-        if self._detour and (len(edits) > 1 or taps):
-            raise UserError("An nnsight intervention runs alone. Do other edits and captures inside it.")
+        # It runs on a copy of the stack, which would pass a user's hook by.
+        if self._detour and (len(edits) > 1 or taps or model.is_hooked):
+            raise UserError(
+                "An nnsight intervention runs alone. Do other edits, hooks and captures inside it."
+            )
+        for point in (*self._taps, *(point for point, _ in self._edits)):
+            if point.place in (ATTENTION_OUT, MLP_OUT):
+                sublayer_at(model, point)
 
     @property
     def detours(self) -> bool:
@@ -97,8 +117,9 @@ class Hooks:
         takes: Sequence[int] | Int[Tensor, "item position"],
         frames: Int[Tensor, "item position"],
         stop_after: int | None = None,
+        call: Callable[[Backbone, dict[str, Any]], Tensor] = _stack_output,
     ) -> Float[Tensor, "item position width"] | None:
-        """One pass of the stack, whose output is None if it ends after block `stop_after`.
+        """One pass of the stack, or of `call`, whose output is None if it ends after block `stop_after`.
 
         `frames` is on the CPU, and is -1 at positions that predict no frame.
         """
@@ -112,6 +133,8 @@ class Hooks:
         waiting = {point for point in waiting if not end or point.layer <= end.layer}
 
         def through(point: Point, states: Tensor) -> Tensor:
+            if states.ndim == 2:  # a block that flattens its rows
+                return through(point, states.unflatten(0, frames.shape)).flatten(0, 1)
             waiting.discard(point)
             for edit in (edit for at, edit in edits if at == point):
                 states = _apply(edit, states, sites)
@@ -125,7 +148,7 @@ class Hooks:
         with ExitStack() as handles, suppress(StopPassError):
             for point in list(waiting):
                 handles.enter_context(attach(self._model, point, partial(through, point)))
-            output = self._model.stack(**inputs)[0]
+            output = call(self._model, inputs)
         if waiting:
             raise SilentHookError(f"{self._model.name} never ran the hook at {min(waiting)}.")
         return output

@@ -3,12 +3,14 @@
 x[l] is added to block l's input on window A, and y[l] is block l's input on window B, both in units
 of that input's root mean square. Frames before A cannot depend on x, so their keys and values are
 computed once, and only the two windows are differentiated, wherever in the take they lie.
+A user's hook must see the whole take, so under one the whole take is differentiated.
 """
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -19,11 +21,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache
 
 from mechinterp.backbones.protocol import Backbone
+from mechinterp.compute.fast_paths import fast_paths_are_on
 from mechinterp.compute.linear import fast_linear
+from mechinterp.engine import stock
 from mechinterp.engine.batching import rows_that_fit
 from mechinterp.engine.hooks import SilentHookError, StopPassError
 from mechinterp.engine.spectrum import Spectrum, lanczos, power_iteration, solve
-from mechinterp.engine.teacher import checked_length, sequence_of
+from mechinterp.engine.teacher import checked_lengths, sequence_of, whole_pass
 from mechinterp.errors import UserError, require_method
 from mechinterp.take import Take
 
@@ -47,13 +51,7 @@ def differentiable(model: Backbone) -> Iterator[None]:
             parameter.data = parameter.data.to(dtype)
 
 
-def _run_to_last_block(
-    model: Backbone,
-    at_input: Callable[[int, Tensor], Tensor],
-    embeds: Tensor,
-    cache: DynamicCache,
-    **inputs: Tensor,
-) -> None:
+def _run_to_last_block(model: Backbone, at_input: Callable[[int, Tensor], Tensor], **inputs: Any) -> None:
     """Pass each block's input through `at_input`. The last block itself affects nothing here."""
     fired = []
 
@@ -67,7 +65,7 @@ def _run_to_last_block(
     with ExitStack() as handles, suppress(StopPassError):
         for layer, block in enumerate(model.blocks):
             handles.enter_context(block.register_forward_pre_hook(partial(hook, layer)))
-        model.stack(inputs_embeds=embeds, past_key_values=cache, use_cache=True, **inputs)
+        stock.final_states(model, inputs)
     if fired != list(range(len(model.blocks))):
         raise SilentHookError(f"{model.name} ran the hooks on blocks {fired}, not each in turn.")
 
@@ -114,9 +112,12 @@ class RepetitionMap:
     def __init__(self, model: Backbone, take: Take) -> None:
         if len(model.blocks) < 2:
             raise UserError(f"The map needs two blocks, and {model.name} has one.")
-        checked_length(model, take)
+        checked_lengths(model, [take])
         self._model, self._take, self._cache = model, take, DynamicCache()
         self.scales: list[Tensor] = []
+        self._hooked = model.is_hooked
+        if self._hooked:
+            return
 
         def measure(_layer: int, hidden: Tensor) -> Tensor:
             self.scales.append(hidden[0, self._first :].square().mean().sqrt())
@@ -125,9 +126,13 @@ class RepetitionMap:
         with torch.no_grad():
             prompt, embeds = sequence_of(model, take)
             self._first, self._embeds = len(prompt) - 1, embeds.to(model.dtype)
-            _run_to_last_block(model, measure, self._embeds[None], self._cache)
+            _run_to_last_block(
+                model, measure, inputs_embeds=self._embeds[None], past_key_values=self._cache, use_cache=True
+            )
 
     def anchors_at_once(self, lag: int) -> int:
+        if self._hooked or not fast_paths_are_on():
+            return 1
         # Each anchor holds its own copies of the earlier keys and values, for every head.
         fitting = rows_that_fit(self._model, _COPIES * len(self._model.blocks) * self._embeds.nbytes)
         return max(1, min(fitting, _POSITIONS_AT_ONCE[self._model.device.type] // (2 * lag)))
@@ -140,6 +145,9 @@ class RepetitionMap:
                     f"Two windows of {lag} frames from frame {anchor} do not fit take "
                     f"{self._take.id!r}, which has {len(self._take.frames)}."
                 )
+        if self._hooked:
+            (anchor,) = anchors
+            return self._through_the_whole_take(anchor, lag)
         longest, device = self._first + max(anchors), self._embeds.device
         # Padded on the left, so that the windows line up.
         positions = (
@@ -161,11 +169,29 @@ class RepetitionMap:
             _run_to_last_block(
                 self._model,
                 perturb,
-                self._embeds[windows],
-                prefix,
+                inputs_embeds=self._embeds[windows],
+                past_key_values=prefix,
+                use_cache=True,
                 attention_mask=positions >= 0,
                 position_ids=windows,
             )
+        return Linearisation(x, y)
+
+    def _through_the_whole_take(self, anchor: int, lag: int) -> Linearisation:
+        inputs, frames = whole_pass(self._model, self._take)
+        if "inputs_embeds" in inputs:
+            inputs["inputs_embeds"] = inputs["inputs_embeds"].to(self._model.dtype)
+        first, x, y = int((frames < 0).sum()), [], []
+        start, after = first + anchor, len(self._take.frames) - anchor - lag
+
+        def perturb(_layer: int, hidden: Tensor) -> Tensor:
+            scale = hidden[0, first:].detach().square().mean().sqrt()
+            x.append(torch.zeros_like(hidden[:, :lag], requires_grad=True))
+            y.append(hidden[:, start + lag : start + 2 * lag] / scale)
+            return hidden + torch.nn.functional.pad(scale * x[-1], (0, 0, start, after))
+
+        with sdpa_kernel(SDPBackend.MATH):
+            _run_to_last_block(self._model, perturb, **inputs)
         return Linearisation(x, y)
 
 
@@ -183,12 +209,20 @@ def map_singular_values(
     The first is q. `cut` leaves out the blocks below that one. Warns if they have not converged.
     """
     require_method(method)
+    checked_lengths(model, [take])
+    for name, value in {"anchor": anchor, "lag": lag, "top": top, "cut": cut}.items():
+        if not isinstance(value, Integral):
+            raise UserError(f"{name} must be a whole number, not {value!r}.")
     if not 1 <= top <= (1 if method == "paper" else MAX_TOP):
         raise UserError(f"top must be from 1 to {MAX_TOP}, and 1 with the paper's method, not {top}.")
     if not 0 <= cut < len(model.blocks):
         raise UserError(f"cut must be a block from 0 to {len(model.blocks) - 1}, not {cut}.")
     with torch.inference_mode(False), differentiable(model):
         (spectrum,) = RepetitionMap(model, take).linearise([anchor], lag).spectra(cut, [top], method, 3e-3)
-    if not spectrum.converged:
+    if np.isnan(spectrum.values).any():
+        warnings.warn(
+            "The take's states or their derivatives are not finite, so the map is NaN.", stacklevel=2
+        )
+    elif not spectrum.converged:
         warnings.warn(f"Not converged in {spectrum.iterations} steps; these are lower bounds.", stacklevel=2)
     return spectrum.values

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mechinterp.backbones.protocol import Backbone
+from mechinterp.compute.fast_paths import fast_paths_are_on
 from mechinterp.engine.cache import new_cache
 from mechinterp.engine.hooks import Hooks
 
@@ -22,6 +23,8 @@ class PaddedContext:
     def add(self, prompts: Sequence[Float[Tensor, "position width"]], rows: list[int]) -> None:
         """Read each prompt but for its last position, then give row i prompt rows[i]. Once only."""
         device = self._model.device
+        if not fast_paths_are_on():  # no prompt is shared
+            prompts, rows = [prompts[row] for row in rows], list(range(len(rows)))
         embeds = pad_sequence(list(prompts), batch_first=True, padding_side="left")
         lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
         positions = torch.arange(-embeds.shape[1], 0, device=device) + lengths[:, None]

@@ -2,32 +2,21 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from mechinterp.backbones.protocol import Backbone
+from mechinterp.engine.sublayers import ATTENTION_NAMES, Sublayer, attached, first_of, layouts_of, with_first
 from mechinterp.errors import UserError, unknown
 
 INPUT, OUTPUT, PATTERN, HEADS = "hook_resid_pre", "hook_resid_post", "attn.hook_pattern", "attn.hook_z"
-_ATTENTION = ("self_attn", "attn", "self_attention", "attention")
-_PROJECTION = ("o_proj", "c_proj", "out_proj", "dense")
-# For each place: the path from the block, as the names that families give to each step; and
-# whether it is that module's input.
-_PLACES: dict[str, tuple[tuple[tuple[str, ...], ...], bool]] = {
-    INPUT: ((), True),
-    HEADS: ((_ATTENTION, _PROJECTION), True),
-    "hook_attn_out": ((_ATTENTION, _PROJECTION), False),
-    "hook_mlp_out": ((("mlp",),), False),
-    OUTPUT: ((), False),
-}
-_ALIASES = {
-    "hook_in": INPUT,
-    "hook_out": OUTPUT,
-    "attn.hook_out": "hook_attn_out",
-    "mlp.hook_out": "hook_mlp_out",
-}
+ATTENTION_OUT, MLP_OUT = "hook_attn_out", "hook_mlp_out"
+_PLACES = INPUT, HEADS, ATTENTION_OUT, MLP_OUT, OUTPUT
+_ALIASES = {"hook_in": INPUT, "hook_out": OUTPUT, "attn.hook_out": ATTENTION_OUT, "mlp.hook_out": MLP_OUT}
+_PROJECTION_NAMES = ("o_proj", "c_proj", "out_proj", "dense")
 
 
 class Point(NamedTuple):
@@ -47,6 +36,8 @@ def point_of(model: Backbone, where: int | str, default: str = OUTPUT) -> Point:
         where, place = int(match[1]), _ALIASES.get(match[2], match[2])
         if place not in (*_PLACES, default):
             raise unknown("hook point", match[2], [*_PLACES, *_ALIASES])
+    elif not isinstance(where, Integral):
+        raise UserError(f"A layer is a block number or a name like blocks.0.{default}, not {where!r}.")
     if not -depth <= where < depth:
         raise UserError(f"Layer {where} is out of range: {model.name} has 0 to {depth - 1}.")
     return Point(int(where) % depth, place)
@@ -60,30 +51,44 @@ def checked_layers(model: Backbone, layers: Sequence[int | str], place: str = OU
     return [point.layer for point in points]
 
 
-def attach(model: Any, point: Point, through: Callable[[Tensor], Tensor]) -> RemovableHandle:
-    """Pass the [item, position, ...] tensor at `point` through a function, on every forward pass.
+def sublayer_at(model: Backbone, point: Point) -> Sublayer:
+    """Of `hook_attn_out` or `hook_mlp_out`. The first call runs the proof, so make it outside any pass."""
+    block, layouts = model.blocks[point.layer], layouts_of(model)
+    if point.layer < len(layouts) and (layout := layouts[point.layer]) and type(block) is layout.kind:
+        return layout.attention if point.place == ATTENTION_OUT else layout.mlp
+    raise UserError(
+        f"{model.name} has no {point}: that block's output could not be shown to be its input plus what its "
+        f"attention and MLP add. Use {Point(point.layer, INPUT)} or {Point(point.layer, OUTPUT)}."
+    )
 
-    `model` is a backbone, or a flow model, whose `blocks` are its calls.
-    """
-    (path, is_input), module = _PLACES[point.place], model.blocks[point.layer]
-    for names in path:
+
+def _output_projection(model: Backbone, point: Point) -> nn.Module:
+    module = model.blocks[point.layer]
+    for names in (ATTENTION_NAMES, _PROJECTION_NAMES):
         children = dict(module.named_children())
         if not (found := [children[name] for name in names if name in children]):
             raise UserError(f"Cannot find {point} in {model.name}: no part is named {' or '.join(names)}.")
         module = found[0]
+    return module
+
+
+def attach(model: Any, point: Point, through: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
+    """Pass the [item, position, ...] tensor at `point` through a function, on every forward pass.
+
+    Some blocks hold a sublayer's output as [item * position, width]. `model` is a backbone, or a flow
+    model, whose `blocks` are its calls.
+    """
+    block = model.blocks[point.layer]
+    if point.place in (ATTENTION_OUT, MLP_OUT):
+        return attached(block, sublayer_at(model, point), through)
 
     def changed(value: Any) -> Any:
-        if isinstance(value, tuple | list):
-            return (changed(value[0]), *value[1:])
         if point.place != HEADS:
-            return through(value)
+            return with_first(value, through(first_of(value)))
         heads = model.stack.config.get_text_config().num_attention_heads
-        return through(value.unflatten(-1, (heads, -1))).flatten(-2)
+        return with_first(value, through(first_of(value).unflatten(-1, (heads, -1))).flatten(-2))
 
-    def before(_: nn.Module, inputs: tuple) -> tuple:
-        return changed(inputs)
-
-    def after(_: nn.Module, __: tuple, output: Any) -> Any:
-        return changed(output)
-
-    return module.register_forward_pre_hook(before) if is_input else module.register_forward_hook(after)
+    if point.place == OUTPUT:
+        return block.register_forward_hook(lambda _, __, output: changed(output))
+    module = block if point.place == INPUT else _output_projection(model, point)
+    return module.register_forward_pre_hook(lambda _, inputs: changed(inputs))

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 
 from mechinterp.backbones.protocol import Backbone, autoregressive
+from mechinterp.engine.batching import checked_text
 from mechinterp.engine.hooks import Intervention
 from mechinterp.engine.teacher import checked_frames, teacher_force
 from mechinterp.take import Take
@@ -21,12 +22,14 @@ def render(
     Where the vocoder reads hidden states, they come from a second pass. An edit that was active
     while sampling reaches them only if it is given here too.
     """
-    hidden = None
-    if autoregressive(model).vocodes_hidden:
+    frames, hidden = checked_frames(autoregressive(model), take), None
+    with model.as_loaded.restored():
+        prompt = model.prompt(checked_text(take.text))
+    if model.vocodes_hidden:
         read = take
         if model.vocodes_stop and not take.hit_cap:
             read = replace(take, frames=np.append(take.frames, int(model.stop_ids[0])))
         (capture,) = teacher_force(model, [read], edits=edits, final=True)
         hidden = capture.final
     with torch.no_grad():
-        return model.decode(checked_frames(model, take), model.prompt(take.text), hidden)
+        return model.decode(frames, prompt, hidden)

@@ -56,9 +56,10 @@ class Sampler:
         device: torch.device,
         early_stop_ids: Int[Tensor, " token"] | None = None,
         graphs: RowGraphs | None = None,
+        plain: bool = False,
     ) -> None:
         self.sampling, self._early_stop_ids, self._graphs = sampling, early_stop_ids, graphs
-        self._in_graph, self._replayed = False, 0
+        self.plain, self._in_graph, self._replayed = plain, False, 0
         self._state = torch.zeros(0, 5 + _RECENT, dtype=torch.long, device=device)
         self._seen: Tensor | None = None
         self._unseen: list[Sequence[int]] = []  # the penalised ids of rows that `_seen` lacks so far

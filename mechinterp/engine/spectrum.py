@@ -79,6 +79,8 @@ def power_iteration(start: Float[Tensor, " size"]) -> Solver:
     for steps in range(1, _POWER_STEPS + 1):
         image = yield vector
         previous, value = value, float(image.norm())
+        if not np.isfinite(value):
+            return Spectrum(np.array([np.nan]), False, steps)
         if converged := value == 0 or (steps >= 3 and abs(value - previous) <= _POWER_TOLERANCE * value):
             break
         vector = torch.nn.functional.normalize((yield image), dim=0)

@@ -4,17 +4,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from mechinterp.backbones.protocol import Backbone, Prompt
+from mechinterp.backbones.protocol import Backbone, Prompt, autoregressive
 from mechinterp.compute.device import steady_attention
+from mechinterp.compute.fast_paths import fast_paths_are_on
 from mechinterp.compute.linear import fast_linear
 from mechinterp.compute.overrides import is_altered
-from mechinterp.engine import batching
+from mechinterp.engine import batching, stock
 from mechinterp.engine.attention import Attended, attending_apart, attention_taps
 from mechinterp.engine.contexts import attends_plainly
 from mechinterp.engine.hooks import Hooks, Intervention
@@ -37,8 +39,15 @@ class Capture:
     final: Float[Tensor, "frame width"] | None = None  # the stack's normalised output
 
 
+def checked_take(take: Any) -> Take:
+    if not isinstance(take, Take):
+        hint = " Give one at a time, such as takes[0]." if isinstance(take, list | tuple) else ""
+        raise UserError(f"Expected one mi.Take, not a {type(take).__name__}.{hint}")
+    return take
+
+
 def checked_frames(model: Backbone, take: Take) -> Int[Tensor, "frame codebook"]:
-    frames = torch.from_numpy(take.frames)
+    frames = torch.tensor(checked_take(take).frames)
     frames = frames[:, None] if frames.ndim == 1 else frames
     sizes = model.codebook_sizes
     if frames.shape[1] != len(sizes):
@@ -46,32 +55,47 @@ def checked_frames(model: Backbone, take: Take) -> Int[Tensor, "frame codebook"]
             f"Take {take.id!r} has frames of shape {take.frames.shape}, but {model.name} needs "
             f"[frame, {len(sizes)}]."
         )
-    if ((frames < 0) | (frames >= torch.tensor(sizes))).any():
-        raise UserError(f"Take {take.id!r} holds a token outside 0 to {max(sizes) - 1}.")
+    if len(outside := ((frames < 0) | (frames >= torch.tensor(sizes))).nonzero()):
+        frame, codebook = outside[0].tolist()
+        raise UserError(
+            f"Take {take.id!r} holds a token outside 0 to {sizes[codebook] - 1}: "
+            f"{int(frames[frame, codebook])}, in frame {frame}."
+        )
     return frames.to(model.device)
 
 
-def sequence_of(
-    model: Backbone, take: Take, whole: bool = False
-) -> tuple[Prompt, Float[Tensor, "position width"]]:
-    """The prompt, and the stack's whole input: the prompt and every frame but the last, unless `whole`."""
+def sequence_of(model: Backbone, take: Take) -> tuple[Prompt, Float[Tensor, "position width"]]:
+    """The prompt, and the stack's whole input: the prompt and every frame but the last."""
     prompt = model.prompt(take.text)
-    fed = model.embed(checked_frames(model, take)[None, : None if whole else -1], 0, [prompt])[0]
+    fed = model.embed(checked_frames(model, take)[None, :-1], 0, [prompt])[0]
     return prompt, torch.cat([prompt.embeds, fed])
 
 
-def checked_length(model: Backbone, take: Take) -> int:
-    prompt = batching.checked_prompt(model, take.text)
+def checked_lengths(model: Backbone, takes: Sequence[Take]) -> list[int]:
+    with autoregressive(model).as_loaded.restored():
+        return [_checked_length(model, take) for take in takes]
+
+
+def _checked_length(model: Backbone, take: Take) -> int:
+    prompt = batching.checked_prompt(model, checked_take(take).text)
     if reason := batching.past_limit(model, prompt, len(checked_frames(model, take))):
         raise UserError(f"Take {take.id!r} is too long for {model.name}: {reason}.")
     return len(prompt) + len(take.frames)
+
+
+def whole_pass(model: Backbone, take: Take) -> tuple[dict[str, Any], Int[Tensor, "1 position"]]:
+    """The arguments of a pass over one take, and the frame that each position predicts, or -1."""
+    (prompt,) = stock.prompts_of(model, [take.text])
+    inputs = stock.left_padded(model, [prompt], [checked_frames(model, take)[:-1]])
+    frames = inputs["position_ids"].cpu() - len(prompt) + 1
+    return inputs, frames.where((frames >= 0) & (frames < len(take.frames)), -1)
 
 
 def _packing(
     model: Backbone, takes: Sequence[Take], prompts: Sequence[Prompt], sequences: Sequence[Tensor]
 ) -> Packing | None:
     """Takes share a prompt up to its last position, which predicts a frame and so may be edited."""
-    if len(takes) == 1 or is_altered(model.stack.modules()):  # a user's hook expects a row a take
+    if len(takes) == 1 or not fast_paths_are_on() or is_altered(model.stack.modules()):
         return None
     by_text = sorted(range(len(takes)), key=lambda i: takes[i].text)
     packing = Packing(sequences, [len(prompt) - 1 for prompt in prompts], by_text)
@@ -101,15 +125,22 @@ def _pass(
     attention_layers: list[int],
     edits: Sequence[Intervention],
     final: bool,
+    hooked: bool,
     may_pack: bool = True,
 ) -> list[Capture]:
-    prompts, sequences = zip(*(sequence_of(model, take) for take in takes.values()), strict=True)
-    frames, spans, captures = torch.full((len(takes), max(map(len, sequences))), -1), [], []
-    for row, (take, prompt) in enumerate(zip(takes.values(), prompts, strict=True)):
-        spans.append(slice(len(prompt) - 1, len(prompt) - 1 + len(take.frames)))
+    if hooked:
+        prompts = stock.prompts_of(model, [take.text for take in takes.values()])
+        inputs = stock.left_padded(model, prompts, [checked_frames(model, x)[:-1] for x in takes.values()])
+        starts, longest = (1 - inputs["attention_mask"]).sum(1).tolist(), inputs["attention_mask"].shape[1]
+    else:
+        prompts, sequences = map(list, zip(*(sequence_of(model, x) for x in takes.values()), strict=True))
+        starts, longest = [0] * len(takes), max(map(len, sequences))
+    frames, spans, columns, captures = torch.full((len(takes), longest), -1), [], [], []
+    for row, (take, prompt, start) in enumerate(zip(takes.values(), prompts, starts, strict=True)):
+        spans.append(slice(start + len(prompt) - 1, start + len(prompt) - 1 + len(take.frames)))
         frames[row, spans[-1]] = torch.arange(len(take.frames))
+        columns.append(start + torch.tensor(prompt.text_positions, device=model.device, dtype=torch.long))
         captures.append(_empty_capture(model, take, prompt, len(layers), len(attention_layers)))
-    columns = [torch.tensor(p.text_positions, device=model.device, dtype=torch.long) for p in prompts]
 
     def own(states: Float[Tensor, "item position width"], row: int) -> Float[Tensor, "frame width"]:
         return states[0, packing.span(row, spans[row])] if packing else states[row, spans[row]]
@@ -126,22 +157,21 @@ def _pass(
         model, edits, {Point(x, OUTPUT): partial(keep_hidden, slot) for slot, x in enumerate(layers)}
     )
     taps = {x: partial(keep_attention, slot) for slot, x in enumerate(attention_layers)}
-    packing = (
-        _packing(model, [*takes.values()], prompts, sequences) if may_pack and not hooks.detours else None
-    )
+    may_pack = may_pack and not hooked and not hooks.detours
+    packing = _packing(model, [*takes.values()], prompts, sequences) if may_pack else None
     places = torch.tensor(list(takes))[:, None].expand_as(frames)
     if packing:
         inputs, places, frames = packing.inputs, packing.packed(places), packing.packed(frames)
-    else:  # padding on the right is never attended to, so it needs no mask and shifts no position
+    elif not hooked:  # padding on the right is never attended to, so it needs no mask and shifts no position
         inputs = {"inputs_embeds": pad_sequence(list(sequences), batch_first=True), "use_cache": False}
-    stop_after = None if final else max([*layers, *attention_layers])
+    stop_after = None if final or hooked else max([*layers, *attention_layers])
     with attention_taps(model, dict(taps)), attending_apart(model, packing) if packing else nullcontext():
-        output = hooks.run(inputs, places, frames, stop_after)
+        output = hooks.run(inputs, places, frames, stop_after, stock.final_states)
     for row, capture in enumerate(captures):
         capture.final = None if output is None else own(output, row)
     # One take's NaN gets through the causal mask to the opening that it shares, and so to other takes.
     if packing and not _all_finite(captures):
-        return _pass(model, takes, layers, attention_layers, edits, final, may_pack=False)
+        return _pass(model, takes, layers, attention_layers, edits, final, hooked, may_pack=False)
     return captures
 
 
@@ -160,7 +190,11 @@ def teacher_force(
     edits: Sequence[Intervention] = (),
     final: bool = False,
 ) -> Iterator[Capture]:
-    """A capture of each take, longest first. Blocks past the last one wanted do not run."""
+    """A capture of each take, longest first. Blocks past the last one wanted do not run.
+
+    A model that the user has hooked runs every block, on the takes in their order, padded on the left.
+    """
+    lengths, hooked = checked_lengths(model, takes), model.is_hooked
     layers, attention_layers = (
         checked_layers(model, layers),
         checked_layers(model, attention_layers, PATTERN),
@@ -170,24 +204,30 @@ def teacher_force(
             raise UserError(f"A layer is listed twice in {chosen}.")
     if not (layers or attention_layers or final):
         raise UserError("Nothing to capture: both layers and attention_layers are empty.")
-    lengths = [checked_length(model, take) for take in takes]
-    order = sorted(range(len(takes)), key=lambda i: -lengths[i])
+    order = sorted(range(len(takes)), key=lambda i: 0 if hooked else -lengths[i])
     # A kept layer is a thirty-second of a block's working memory. Attention is a float a head and token.
     heads = getattr(model.stack.config.get_text_config(), "num_attention_heads", 0) * len(attention_layers)
     per_position = batching.activation_bytes(model) * (1 + len(layers) // 16)
     row_bytes = [
         n * (per_position + 4 * heads * len(take.text)) for n, take in zip(lengths, takes, strict=True)
     ]
-    positions, common = _MAX_POSITIONS[model.device.type], _common_opening(model, takes)
+    positions = _MAX_POSITIONS[model.device.type]
+    common = _common_opening(model, takes) if fast_paths_are_on() and not hooked else 0
     while order:
         # A shared opening is read once, though attention still spreads it over every row.
         own = max(lengths[order[0]] - common, -(-lengths[order[0]] // 4))
-        batch = next(batching.batches(model, order, row_bytes, max(1, positions // own)))
+        batch = next(
+            batching.batches(model, order, row_bytes, len(order) if hooked else max(1, positions // own))
+        )
+        if hooked and len(batch) < len(order):
+            stock.warn_of_split(model)
         try:
             with steady_attention(), fast_linear(model.stack):
-                captures = _pass(model, {i: takes[i] for i in batch}, layers, attention_layers, edits, final)
+                captures = _pass(
+                    model, {i: takes[i] for i in batch}, layers, attention_layers, edits, final, hooked
+                )
         except torch.OutOfMemoryError:
-            if len(batch) == 1:
+            if len(batch) == 1 or hooked:  # a hook would see a second start
                 raise out_of_memory(model.name) from None
             positions = len(batch) // 2 * own
             continue
@@ -196,24 +236,43 @@ def teacher_force(
         del captures
 
 
+def logits(model: Backbone, take: Take, edits: Sequence[Intervention] = ()) -> Float[Tensor, "frame token"]:
+    """The logits for each frame's first codebook."""
+    if not autoregressive(model).is_hooked:
+        (capture,) = teacher_force(model, [take], edits=edits, final=True)
+        return model.logits(cast(Tensor, capture.final)).float()
+    checked_lengths(model, [take])
+    hooks, (inputs, frames) = Hooks(model, edits), whole_pass(model, take)
+    with torch.no_grad():
+        return cast(Tensor, hooks.run(inputs, [0], frames, call=stock.all_logits))[frames >= 0].float()
+
+
 def embeddings(model: Backbone, take: Take) -> Float[Tensor, "1 position width"]:
     """The stack's input for the prompt and every frame, for use with other tools.
 
     With T frames, the last T + 1 positions predict them, and then the decision to stop.
     """
-    checked_length(model, take)
-    return sequence_of(model, take, whole=True)[1][None]
+    checked_lengths(model, [take])
+    inputs = stock.left_padded(model, stock.prompts_of(model, [take.text]), [checked_frames(model, take)])
+    if "input_ids" in inputs:
+        return model.stack.get_input_embeddings()(inputs["input_ids"])
+    return inputs["inputs_embeds"]
 
 
 def activations(
     model: Backbone, take: Take, names: Sequence[str], edits: Sequence[Intervention] = ()
 ) -> dict[str, Float[Tensor, "frame *width"]]:
     """What passes some TransformerLens hook points, at the positions that predict each frame."""
-    checked_length(model, take)
+    checked_lengths(model, [take])
+    if isinstance(names, str):
+        raise UserError(f"The hook points must be a list, such as [{names!r}].")
     points, found = {name: point_of(model, name) for name in names}, dict[Point, Tensor]()
-    prompt, embeds = sequence_of(model, take)
-    frames = (torch.arange(len(embeds)) - len(prompt) + 1).clamp(min=-1)[None]
-    hooks = Hooks(model, edits, {point: partial(found.__setitem__, point) for point in points.values()})
+
+    def keep(point: Point, states: Float[Tensor, "1 position *width"]) -> None:
+        found[point] = states[frames >= 0]  # a copy, since some blocks go on to add in place
+
+    hooks = Hooks(model, edits, {point: partial(keep, point) for point in points.values()})
+    inputs, frames = whole_pass(model, take)
     with fast_linear(model.stack):
-        hooks.run({"inputs_embeds": embeds[None], "use_cache": False}, [0], frames)
-    return {name: found[point][0, len(prompt) - 1 :][: len(take.frames)] for name, point in points.items()}
+        hooks.run(inputs, [0], frames, call=stock.final_states)
+    return {name: found[point] for name, point in points.items()}

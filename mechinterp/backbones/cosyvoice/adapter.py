@@ -13,6 +13,7 @@ from mechinterp.backbones.causal_lm import load_tokenizer
 from mechinterp.backbones.cosyvoice.recipe import Recipe
 from mechinterp.backbones.cosyvoice.reference import SAMPLE_RATE, reference_of
 from mechinterp.backbones.cosyvoice.vocoder import Vocoder
+from mechinterp.backbones.lookup import looked_up
 from mechinterp.backbones.protocol import Backbone, Prompt
 from mechinterp.backbones.voice import Voice
 from mechinterp.compute.checkpoints import (
@@ -102,11 +103,9 @@ class CosyVoice2Backbone(Backbone):
     def prompt(self, text: str) -> Prompt:
         encoding = self.tokenizer(text, return_offsets_mapping=True, verbose=False)
         count, first = len(encoding["input_ids"]), 1 + len(self._reference_text)
-        written = self.stack.embed_tokens(
-            torch.tensor(self._reference_text + encoding["input_ids"], device=self.device)
-        )
+        written = looked_up(self.stack.embed_tokens, self._reference_text + encoding["input_ids"])
         start, turn = self._net.llm_embedding.weight.split(1)
-        spoken = self._net.speech_embedding(self._reference.tokens.to(self.device))
+        spoken = self._net.speech_embedding(self._reference.tokens[None].to(self.device))[0]
         return Prompt(
             torch.cat([start, written, turn, spoken]),
             range(first, first + count),

@@ -51,7 +51,7 @@ class DemoBackbone(CausalLmBackbone):
         tokens = split_text(text)
         ids = self.lexicon.prompt_ids([token for token, _ in tokens])
         spans = [span for _, span in tokens]
-        return Prompt(self.embed_ids(ids), range(1, len(ids) - 1), spans, penalised=ids)
+        return Prompt(self.embed_ids(ids), range(1, len(ids) - 1), spans, penalised=ids, ids=ids)
 
     def decode(
         self,

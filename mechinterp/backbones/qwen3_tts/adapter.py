@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
-from transformers import Qwen2Tokenizer
+from transformers import DynamicCache, Qwen2Tokenizer
 
-from mechinterp.backbones.depth import whole_frame
+from mechinterp.backbones.depth import plain_frame, whole_frame
+from mechinterp.backbones.lookup import looked_up
 from mechinterp.backbones.protocol import Backbone, Draw, Prompt
 from mechinterp.backbones.qwen3_tts.codec import Codec
 from mechinterp.backbones.qwen3_tts.talker import RENAMES, Qwen3Tts
@@ -96,7 +97,7 @@ class Qwen3TtsBackbone(Backbone):
         return self.stack, self.head, net.predictor, net.later_embeddings, net.later_heads, net.narrow
 
     def _text(self, ids: Sequence[int]) -> Float[Tensor, "position width"]:
-        return self._net.text(torch.tensor(ids, dtype=torch.long, device=self.device))
+        return looked_up(self._net.text, ids)
 
     def _marks(self, *names: str) -> Float[Tensor, "position width"]:
         """Control ids of the audio track, or a language's."""
@@ -157,7 +158,17 @@ class Qwen3TtsBackbone(Backbone):
     def next_frame(
         self, hidden: Float[Tensor, "item width"], draw: Draw, prompts: Sequence[Prompt]
     ) -> tuple[Int[Tensor, "item codebook"], Tensor]:
-        first = draw.first(self.logits(hidden).masked_fill(self._suppressed, -torch.inf))
+        first = draw.first(self.next_logits(hidden).masked_fill(self._suppressed, -torch.inf))
+
+        def logits_of(codebook: int, ids: Int[Tensor, "item 1"], cache: DynamicCache) -> Tensor:
+            net, x = self._net, self._tables[codebook - 1](ids)
+            x = net.narrow(torch.cat([hidden[:, None], x], 1) if codebook == 1 else x)
+            states = net.predictor(inputs_embeds=x, past_key_values=cache, use_cache=True)[0]
+            return net.later_heads[codebook - 1](states)
+
+        if draw.plain:
+            frame = plain_frame(logits_of, first, len(self._tables), draw, self._depth_sampling)
+            return frame, first == self.stop_ids
         frame = whole_frame(
             self._net.predictor,
             hidden,
