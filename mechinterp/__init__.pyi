@@ -19,6 +19,7 @@ from .engine.jacobian import map_singular_values as map_singular_values
 from .engine.render import render as render
 from .engine.teacher import activations as activations
 from .engine.teacher import embeddings as embeddings
+from .engine.teacher import logits as logits
 from .errors import UserError as UserError
 from .interop.lens import activation_cache as activation_cache
 from .interop.lens import to_transformer_lens as to_transformer_lens
@@ -30,7 +31,6 @@ from .sampling import Sampling as Sampling
 from .stats.equivalence import equivalence_bound as equivalence_bound
 from .store.states import open_states as open_states
 from .study.api import generate as generate
-from .study.api import logits as logits
 from .study.api import record as record
 from .study.api import speak as speak
 from .study.audit import audit as audit

@@ -1,6 +1,8 @@
 """One rendering of one text."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -24,6 +26,9 @@ class Take:
     edit_cut_short: bool = False  # ended before the last frame that an edit asked for
     redraws: int = 0  # steps at which repetition-aware sampling drew again
     not_finite: bool = False  # its logits became NaN or infinite, so it has no frames
+    edits: Sequence[Any] = field(
+        default=(), repr=False
+    )  # those it was made under, if its vocoder reads states
 
     def __post_init__(self) -> None:
         frames = np.asarray(self.frames.cpu() if hasattr(self.frames, "cpu") else self.frames)

@@ -1,6 +1,7 @@
 """Mistakes are named in one line, and no self-check passes on NaN, zero or nothing."""
 
 import math
+import shutil
 
 import pytest
 import torch
@@ -92,3 +93,11 @@ def test_a_head_that_cannot_be_checked_is_refused(checkpoints, value, tmp_path):
     tiny.byte_tokenizer().save_pretrained(tmp_path)
     with pytest.raises(mi.UserError, match="NaN, infinite or all zero"):
         mi.load(f"text:{tmp_path}")
+
+
+def test_a_macs_files_beside_a_checkpoint_change_neither_its_revision_nor_its_weights(families, tmp_path):
+    for family in ("llasa", "f5"):
+        folder = shutil.copytree(families[family].partition(":")[2], tmp_path / family)
+        for path in list(folder.rglob("*")):
+            path.with_name(f"._{path.name}").write_bytes(b"\0\5\26\7")
+        assert mi.load(f"{family}:{folder}").revision == mi.load(families[family]).revision

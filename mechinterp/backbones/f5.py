@@ -17,6 +17,7 @@ from mechinterp.flow.f5_weights import f5_network
 from mechinterp.flow.features import Mel
 from mechinterp.flow.model import FlowModel
 from mechinterp.flow.symbols import Symbols
+from mechinterp.store.listing import visible
 from mechinterp.store.tables import read_text
 
 # Upstream's configurations, and whether each is from the first release.
@@ -56,7 +57,7 @@ def _weights_file(source: str, variant: str) -> Path:
     wanted = (f"{variant}/*.safetensors", f"{variant}/vocab.txt", "model*.safetensors", "vocab.txt")
     folder = checkpoint_folder(source, wanted)
     folder = folder / variant if (folder / variant).is_dir() else folder
-    found = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*.pt"))
+    found = visible(folder, "*.safetensors") or visible(folder, "*.pt")
     if len(found) != 1:
         raise UserError(f"{folder} holds {len(found)} weights files. Name one, as in f5:./model_last.pt.")
     return found[0]
@@ -87,7 +88,7 @@ class F5Synthesiser(FlowSynthesiser):
         if len(symbols) != (rows := network.text.embedding.num_embeddings - 1):
             raise UserError(f"{vocabulary} lists {len(symbols)} symbols, and the weights have {rows}.")
         super().__init__(FlowModel(network.to(device), symbols, Mel.beside(str(path.parent)), spelt))
-        self.revision = f"{digest_of([path, vocabulary, *path.parent.glob('vocos/*.bin')])}, {variant}"
+        self.revision = f"{digest_of([path, vocabulary, *visible(path.parent, 'vocos/*.bin')])}, {variant}"
 
     def clone(self, voice: Voice) -> None:
         audio = _trimmed(voice.at(self.sample_rate), self.sample_rate)

@@ -157,6 +157,8 @@ def digest_of(paths: Iterable[Path]) -> str:
 def revision_of(source: str, patterns: Sequence[str] = _TRANSFORMERS_FILES) -> str:
     """The Hub commit of a downloaded checkpoint, or a digest of the files of a folder that match."""
     if Path(source).is_dir():
-        return digest_of(path for pattern in patterns for path in sorted(Path(source).glob(pattern)))
+        return digest_of(
+            path for pattern in patterns for path in sorted(Path(source).glob(pattern)) if path.name[0] != "."
+        )
     known = "config.json" if "*" in patterns[0] else patterns[0]
     return Path(str(cached_file(source, known, local_files_only=True))).parent.name

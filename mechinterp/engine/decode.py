@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 
 import numpy as np
@@ -329,7 +329,9 @@ def generate_batches(
         except (Exception, KeyboardInterrupt) as error:  # what is finished is handed over first
             failure = error
         for i, take in takes.items():
-            own = (edit for edit in edits if not isinstance(edit, Edit) or edit.take in (None, i))
+            own = [edit for edit in edits if not isinstance(edit, Edit) or edit.take in (None, i)]
+            if model.vocodes_hidden:
+                take.edits = [replace(edit, take=None) if isinstance(edit, Edit) else edit for edit in own]
             take.edit_cut_short = any(len(take.frames) < edit.frames.stop for edit in own)
         if takes:
             yield takes

@@ -15,12 +15,12 @@ from mechinterp.take import Take
 
 
 def render(
-    model: Backbone, take: Take, edits: Sequence[Intervention] = ()
+    model: Backbone, take: Take, edits: Sequence[Intervention] | None = None
 ) -> Float[np.ndarray, " sample"] | str:
     """The take's audio at `model.sample_rate`, or its text for a `text:` model.
 
-    Where the vocoder reads hidden states, they come from a second pass. An edit that was active
-    while sampling reaches them only if it is given here too.
+    Where the vocoder reads hidden states, they come from a second pass, under the edits that the take was
+    made with unless `edits` gives others.
     """
     frames, hidden = checked_frames(autoregressive(model), take), None
     with model.as_loaded.restored():
@@ -29,7 +29,7 @@ def render(
         read = take
         if model.vocodes_stop and not take.hit_cap:
             read = replace(take, frames=np.append(take.frames, int(model.stop_ids[0])))
-        (capture,) = teacher_force(model, [read], edits=edits, final=True)
+        (capture,) = teacher_force(model, [read], edits=take.edits if edits is None else edits, final=True)
         hidden = capture.final
     with torch.no_grad():
         return model.decode(frames, prompt, hidden)

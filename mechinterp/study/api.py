@@ -4,10 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any, cast
-
-from jaxtyping import Float
-from torch import Tensor
+from typing import Any
 
 from mechinterp.backbones.protocol import Backbone, Line, Model, Synthesiser, autoregressive
 from mechinterp.compute.device import dtype_name
@@ -16,7 +13,7 @@ from mechinterp.engine.decode import Request, generate_batches
 from mechinterp.engine.hooks import Intervention
 from mechinterp.engine.points import PATTERN, checked_layers
 from mechinterp.engine.render import render
-from mechinterp.engine.teacher import teacher_force
+from mechinterp.engine.teacher import checked_take, teacher_force
 from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling, noise_key
 from mechinterp.store.places import label
@@ -121,9 +118,7 @@ def record(
     last block's output after the final norm.
     """
     autoregressive(model)
-    takes = [takes] if isinstance(takes, Take) else list(takes)
-    for other in (take for take in takes if not isinstance(take, Take)):
-        raise UserError(f"record stores takes, as generate makes them, not a {type(other).__name__}.")
+    takes = [checked_take(take) for take in (takes if isinstance(takes, Iterable) else [takes])]
     for take_id, count in Counter(take.id for take in takes).items():
         if count > 1 or not isinstance(take_id, str) or not take_id:
             raise UserError(f"Take ids must be distinct, non-empty strings; {take_id!r} is not.")
@@ -140,9 +135,3 @@ def record(
     ) as writer:
         write_captures(writer, teacher_force(model, takes, blocks, attending, edits, final), on_finish)
     return Path(path)
-
-
-def logits(model: Backbone, take: Take, edits: Sequence[Intervention] = ()) -> Float[Tensor, "frame token"]:
-    """The teacher-forced logits for each frame's first codebook."""
-    (capture,) = teacher_force(model, [take], edits=edits, final=True)
-    return model.logits(cast(Tensor, capture.final)).float()

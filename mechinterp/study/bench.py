@@ -76,7 +76,8 @@ class Bench:
         )
 
     def _request(self, item: Item, seed: int) -> Request:
-        prompt = batching.checked_prompt(self.model, item.text)
+        with self.model.as_loaded.restored():
+            prompt = batching.checked_prompt(self.model, item.text)
         return Request(
             f"{item.id}_s{seed}", item.text, seed, frame_budget(self.study, self.model, item, prompt)
         )
