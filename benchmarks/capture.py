@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoTokenizer
 
 import mechinterp as mi
 from benchmarks.harness import SMOLLM, agree, at_least, at_most, isolated, measured, say
-from mechinterp.compute.linear import fast_linear
+from mechinterp.accel.linear import fast_linear
 
 TEXT = "The dog was " + "very " * 16 + "big and it ran across the field."
 LAYERS = range(30)
@@ -93,7 +93,7 @@ def nnsight(frames, path):
 
 
 def _time(contender, frames, path):
-    from mechinterp.compute.checkpoints import quiet
+    from mechinterp.checkpoints.loading import quiet
 
     with torch.no_grad(), quiet():
         return measured(contender(frames, path), repeats=3 if frames < 5000 else 1)._replace(result=None)

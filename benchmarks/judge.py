@@ -12,7 +12,7 @@ from transformers import pipeline
 import mechinterp as mi
 from benchmarks.harness import against, agree, command, isolated, measured, say
 from benchmarks.limits import hearing_floor
-from mechinterp.compute.checkpoints import quiet
+from mechinterp.checkpoints.loading import quiet
 from mechinterp.judge import SMALL_JUDGE
 from mechinterp.judge.counts import count_units
 from mechinterp.judge.hearing import hear, load_judge

@@ -10,7 +10,7 @@ from mechinterp.backbones.piper_voice import PiperVoice
 from mechinterp.judge.hearing import Judge
 from mechinterp.judge.normalise import words_of
 from mechinterp.stimuli.item import Carrier, Item
-from mechinterp.study.audit import RATE, joined
+from mechinterp.tools.audit import RATE, joined
 
 KINDS = ("spaced", "back-to-back", "spoken")
 _LEADS = ("the next word is", "now say", "she wrote down")

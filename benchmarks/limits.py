@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCTC
 
 from benchmarks.harness import measured
-from mechinterp.compute.linear import fast_linear
+from mechinterp.accel.linear import fast_linear
 
 
 @cache

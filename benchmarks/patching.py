@@ -11,8 +11,8 @@ from benchmarks.harness import SMOLLM, against, agree, at_most, command, in_all,
 from benchmarks.judge import transcribed
 from mechinterp.engine.hooks import Sites
 from mechinterp.judge.hearing import hear
-from mechinterp.study.bench import Bench
-from mechinterp.study.patch_design import Design
+from mechinterp.run.paired import Bench
+from mechinterp.experiments.patching.design import Design
 
 
 def hooked_generate(model, item, condition, length, **options):

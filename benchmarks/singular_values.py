@@ -5,7 +5,7 @@ import torch
 
 import mechinterp as mi
 from benchmarks.harness import SMOLLM, against, agree, measured, say
-from mechinterp.analysis.contraction import CUTS
+from mechinterp.experiments.jacobian.verdict import CUTS
 from mechinterp.engine.jacobian import RepetitionMap, differentiable
 from mechinterp.engine.spectrum import power_iteration, solve
 from mechinterp.engine.teacher import sequence_of

@@ -7,8 +7,12 @@ import mechinterp as mi
 from benchmarks import limits
 from benchmarks.harness import SMOLLM, against, agree, command, in_all, isolated, measured, say
 from benchmarks.study_baselines import baselines
-from mechinterp.compute.checkpoints import quiet
-from mechinterp.study import analysing, capturing, judging, reporting, synthesis
+from mechinterp.checkpoints.loading import quiet
+from mechinterp.run.stages import analyze as analysing
+from mechinterp.run.stages import capture as capturing
+from mechinterp.run.stages import judge as judging
+from mechinterp.run.stages import report as reporting
+from mechinterp.run.stages import synthesize as synthesis
 from tests.runs import write_study
 
 STAGES = {

@@ -19,7 +19,7 @@ from benchmarks.generate import sampled_like, upstream
 from benchmarks.harness import in_all, measured
 from benchmarks.judge import same_count_a, transcribed
 from benchmarks.singular_values import whole_sequence_q
-from mechinterp.compute.checkpoints import quiet
+from mechinterp.checkpoints.loading import quiet
 from mechinterp.engine.teacher import sequence_of
 
 BATCH = 32

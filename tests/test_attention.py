@@ -4,8 +4,8 @@ import pytest
 from scipy import special, stats
 
 import mechinterp as mi
-from mechinterp.analysis.flatness import flatness_analysis
-from mechinterp.analysis.pointing import pointing
+from mechinterp.experiments.flatness.correlation import flatness_analysis
+from mechinterp.experiments.flatness.pointing import pointing
 from mechinterp.stats.correlation import fisher_interval, pooled_z
 from tests.synthetic import (
     ITEMS,

@@ -7,7 +7,7 @@ from mechinterp.analysis import horizon, period
 from mechinterp.analysis.behavior import behavior
 from mechinterp.analysis.decoding import decoding
 from mechinterp.analysis.gate import gate
-from mechinterp.analysis.likelihood import likelihood
+from mechinterp.experiments.likelihood import likelihood
 from mechinterp.analysis.selection import flagged
 from mechinterp.study.likelihood import cross_entropies
 from tests.synthetic import WORD_ITEMS, table, take, with_rates, within_nominal

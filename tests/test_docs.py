@@ -16,9 +16,9 @@ from mechinterp.backbones import registry
 from mechinterp.cli.app import app
 from mechinterp.flow.settings import Architecture, Training
 from mechinterp.judge import SMALL_JUDGE
-from mechinterp.study import pipeline
-from mechinterp.study.flow import recipe
-from mechinterp.study.settings import Study
+from mechinterp.run import pipeline
+from mechinterp.flow.training import recipe
+from mechinterp.run.settings import Study
 from tests import released, tiny
 from tests.runs import write_flow_recipe
 
@@ -76,9 +76,9 @@ def narrowed(desk, monkeypatch):
     monkeypatch.chdir(desk)
     monkeypatch.setattr(pipeline, "resolved", narrow)
     monkeypatch.setattr(recipe, "BUNDLED", desk / "recipes")
-    monkeypatch.setattr("mechinterp.study.flow.generated.write_generated", generated)
+    monkeypatch.setattr("mechinterp.flow.training.generated.write_generated", generated)
     monkeypatch.setattr("mechinterp.backbones.protocol.Model.default_judge", SMALL_JUDGE)
-    monkeypatch.setattr("mechinterp.study.outside.DEFAULT_JUDGE", SMALL_JUDGE)
+    monkeypatch.setattr("mechinterp.tools.score.DEFAULT_JUDGE", SMALL_JUDGE)
 
 
 def run_page(page, cli):

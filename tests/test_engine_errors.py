@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import mechinterp as mi
-from mechinterp.compute import fused_blocks
-from mechinterp.compute.agreement import relative_error
+from mechinterp.accel import fused_blocks
+from mechinterp.accel.agreement import relative_error
 from mechinterp.engine.conformance import conformance
 from mechinterp.engine.spectrum import power_iteration, solve
 from tests import tiny

@@ -13,7 +13,8 @@ import transformers as tf
 from huggingface_hub import constants
 
 import mechinterp as mi
-from mechinterp.backbones import f5, needs
+from mechinterp.backbones import needs
+from mechinterp.flow import f5
 from mechinterp.backbones.cosyvoice.adapter import CosyVoice2Backbone
 from mechinterp.backbones.cosyvoice.recipe import Recipe
 from mechinterp.backbones.llasa import LlasaBackbone

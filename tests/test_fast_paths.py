@@ -11,7 +11,7 @@ from mechinterp.engine import decode, graphs, teacher
 from mechinterp.engine.padded import PaddedContext
 from mechinterp.engine.slots import SlotContext
 from mechinterp.judge import ctc, pool
-from mechinterp.study import recording
+from mechinterp import recording
 from tests import released, tiny
 from tests.conftest import DEVICES
 from tests.test_generate import before_each_step
@@ -134,7 +134,7 @@ def test_running_out_of_memory_shrinks_the_batch_and_goes_on(llama, monkeypatch,
 def test_a_self_patch_under_replay_is_exact_in_bfloat16(families, family, device, graphed):
     model = mi.load(families[family], device, "bfloat16")
     requests, same = (
-        [decode.Request("t", "abc", 0, 7)] * 3,
+        [decode.Job("t", "abc", 0, 7)] * 3,
         mi.Edit(1, range(2, 4), lambda states, _: states, take=1),
     )
     (takes,) = decode.generate_batches(model, requests, model.sampling, [same], keep_shape=True)
@@ -146,7 +146,7 @@ def test_a_self_patch_under_replay_is_exact_in_bfloat16(families, family, device
 def test_replayed_codebooks_equal_plain_ones(families, family, device, graphed, monkeypatch):
     model, sizes, run = mi.load(families[family], device, "float32"), [], graphs.RowGraphs.run
     monkeypatch.setattr(graphs.RowGraphs, "run", lambda *given: sizes.append(len(given[-1])) or run(*given))
-    requests = [decode.Request("t", "abc", seed, budget) for seed, budget in enumerate((2, 6, 6, 6, 6, 6, 4))]
+    requests = [decode.Job("t", "abc", seed, budget) for seed, budget in enumerate((2, 6, 6, 6, 6, 6, 4))]
     replayed, plain = (
         next(decode.generate_batches(model, requests, model.sampling, plain=x)) for x in (False, True)
     )
@@ -169,7 +169,7 @@ def test_a_row_of_nan_ends_alone_and_spoils_no_later_row(llama, monkeypatch):
         plainly(llama, monkeypatch),
         mi.Edit(0, range(9, 10), lambda states, _: states * torch.nan, take=8),
     )
-    requests = [decode.Request("t", text, 0, budget) for text, budget in zip(TEXTS, BUDGETS, strict=True)]
+    requests = [decode.Job("t", text, 0, budget) for text, budget in zip(TEXTS, BUDGETS, strict=True)]
     sampling = llama.sampling.updated(**{key: value for key, value in OPTIONS.items() if key != "max_frames"})
     takes = {
         i: take
@@ -184,7 +184,7 @@ def test_takes_that_are_finished_are_handed_over_before_an_error(llama):
     def fail(states, sites):
         raise KeyboardInterrupt
 
-    requests = [decode.Request("t", "abc", 0, budget) for budget in (1, 2, 30)]
+    requests = [decode.Job("t", "abc", 0, budget) for budget in (1, 2, 30)]
     batches = decode.generate_batches(llama, requests, mi.Sampling(), [mi.Edit(0, range(3, 4), fail)])
     assert sorted(next(batches)) == [0, 1]
     with pytest.raises(KeyboardInterrupt):

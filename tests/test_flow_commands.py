@@ -13,19 +13,20 @@ import transformers as tf
 from safetensors.torch import load_file
 
 import mechinterp as mi
-from mechinterp.analysis.flow_scores import flow_scores
-from mechinterp.flow.objective import FlowLoss
-from mechinterp.flow.optimiser import Optimiser
+from mechinterp.flow.evaluation.scores import flow_scores
+from mechinterp.flow.training.objective import FlowLoss
+from mechinterp.flow.training.optimiser import Optimiser
 from mechinterp.flow.sampler import sample
 from mechinterp.flow.symbols import Symbols
 from mechinterp.judge import SMALL_JUDGE
 from mechinterp.judge.normalise import benchmark_error_rate
-from mechinterp.judge.quality.similarity import Similarity
-from mechinterp.judge.quality.utmos import Utmos
-from mechinterp.store.corpus import read_corpus
-from mechinterp.store.sentence_lists import read_sentence_list
-from mechinterp.study.flow import diagnosis, scoring
-from mechinterp.study.flow.recipe import Recipe
+from mechinterp.flow.evaluation.quality.similarity import Similarity
+from mechinterp.flow.evaluation.quality.utmos import Utmos
+from mechinterp.flow.training.corpus import read_corpus
+from mechinterp.flow.evaluation.sentence_lists import read_sentence_list
+from mechinterp.flow.evaluation import diagnose as diagnosis
+from mechinterp.flow.evaluation import scoring
+from mechinterp.flow.training.recipe import Recipe
 from tests import released, tiny
 from tests.runs import FLOW_WORDS, write_flow_recipe
 
@@ -145,7 +146,7 @@ def test_two_processes_train_as_one_does(recipe, trained, tmp_path):
 
 
 def test_mel_features_from_a_libritts_folder_with_mixed_precision(recipe, families, tmp_path, monkeypatch):
-    monkeypatch.setattr("mechinterp.study.flow.batches._KEPT_IN_MEMORY", 0)
+    monkeypatch.setattr("mechinterp.flow.training.batches._KEPT_IN_MEMORY", 0)
     for number, word in enumerate(FLOW_WORDS):
         (chapter := tmp_path / "LibriTTS" / "train-clean-100" / "19" / str(number % 2)).mkdir(
             parents=True, exist_ok=True
@@ -296,7 +297,7 @@ def test_evaluate_scores_every_metric_and_resumes(trained, families, sentences, 
 
 
 def test_a_default_judge_that_cannot_be_had_makes_wer_missing(families, sentences, tmp_path, monkeypatch):
-    monkeypatch.setattr("mechinterp.study.flow.evaluation.PAPER_JUDGE", str(tmp_path / "nowhere"))
+    monkeypatch.setattr("mechinterp.flow.evaluation.evaluate.PAPER_JUDGE", str(tmp_path / "nowhere"))
     result = mi.evaluate_flow(families["f5"], sentences, tmp_path / "out", 1, 0, limit=1)
     assert result.summary["flow_scores"]["verdict"] == "WER is missing"
     assert result.tables["flow_scores"].wer.isna().all()

@@ -4,11 +4,11 @@ import torch
 from scipy.integrate import quad
 
 import mechinterp as mi
-from mechinterp.compute import linear
+from mechinterp.accel import linear
 from mechinterp.flow import dit
 from mechinterp.flow.dit import DiT
 from mechinterp.flow.layouts import PRESETS, layout_of
-from mechinterp.flow.objective import Batch, FlowLoss
+from mechinterp.flow.training.objective import Batch, FlowLoss
 from mechinterp.flow.sampler import Utterance, both_branches, flow_times, sample
 from mechinterp.flow.settings import Architecture, Training
 from mechinterp.sampling import Euler

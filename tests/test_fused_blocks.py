@@ -7,8 +7,8 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import mechinterp as mi
-from mechinterp.compute import linear
-from mechinterp.compute.fused_blocks import FastSteps
+from mechinterp.accel import linear
+from mechinterp.accel.fused_blocks import FastSteps
 from mechinterp.engine import decode
 from tests.conftest import DEVICES
 
@@ -42,7 +42,7 @@ def test_a_fused_stack_equals_transformers(kind, pack, device, monkeypatch):
 
 
 def greedy(model, plain):
-    requests = [decode.Request("t", "abc", 0, 20)]
+    requests = [decode.Job("t", "abc", 0, 20)]
     return next(decode.generate_batches(model, requests, mi.Sampling(temperature=0), plain=plain))[
         0
     ].frames.tolist()

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import mechinterp as mi
-from mechinterp.analysis.contraction import contraction, period_of, plan_windows
-from mechinterp.compute import linear
+from mechinterp.experiments.jacobian.verdict import contraction, period_of, plan_windows
+from mechinterp.accel import linear
 from mechinterp.engine.jacobian import RepetitionMap, differentiable
 from mechinterp.engine.spectrum import lanczos, power_iteration, solve
 from tests import tiny

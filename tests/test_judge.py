@@ -193,7 +193,7 @@ def test_audit_on_own_clips(say, tmp_path, cli):
     assert status == 0
     assert "2 of 4 counted exactly" in out
     assert "never heard: elephant" in out
-    from mechinterp.study.audit import words_missed
+    from mechinterp.tools.audit import words_missed
 
     assert words_missed(tmp_path / "out" / "vocabulary.csv") == {"elephant"}
 

@@ -59,7 +59,7 @@ def test_one_takes_nan_stays_out_of_those_that_share_its_opening(llama):
 
 def test_a_nan_in_one_prompt_ends_that_take_alone(checkpoints):
     model = mi.load(checkpoints["llama"], "cpu")
-    requests = [decode.Request("t", f"Once upon a time, {x} and on and on", 0, 5) for x in "abc"]
+    requests = [decode.Job("t", f"Once upon a time, {x} and on and on", 0, 5) for x in "abc"]
     (before,) = decode.generate_batches(model, requests, mi.Sampling())
     prompt = model.prompt
     model.prompt = lambda text: (x := prompt(text), "a and" in text and x.embeds[-9].fill_(torch.nan))[0]

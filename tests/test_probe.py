@@ -6,7 +6,7 @@ from sklearn.model_selection import GroupKFold, KFold, LeaveOneGroupOut, Shuffle
 
 import mechinterp as mi
 from mechinterp.analysis import ridge_probe
-from mechinterp.analysis.count_probes import count_probes, recovery_verdict, running_count, window_means
+from mechinterp.experiments.probe import count_probes, recovery_verdict, running_count, window_means
 from tests.synthetic import NULLS, Stored, null_states, table, take, unequal_lengths, within_nominal
 
 LADDER = mi.items(families=["word_rep"], counts=[2, 3, 4, 6, 8, 12, 16, 24, 32])

@@ -5,7 +5,7 @@ import torch
 from scipy import linalg, stats
 
 import mechinterp as mi
-from mechinterp.analysis.capacity import capacity, rank_layers, whole_take_gain
+from mechinterp.experiments.rank import capacity, rank_layers, whole_take_gain
 from mechinterp.analysis.panel_inside import panel_inside
 from mechinterp.analysis.result import Result
 from tests.synthetic import NULLS, Stored, null_states, table, take, unequal_lengths, within_nominal

@@ -17,8 +17,8 @@ from mechinterp.report.page import report_page
 from mechinterp.report.sections import SECTIONS
 from mechinterp.report.style import ARM_STYLES, WIDTHS, as_image
 from mechinterp.store.tables import as_csv
-from mechinterp.study.browsing import browsable_takes
-from mechinterp.study.reporting import published_for
+from mechinterp.run.stages.take_browser import browsable_takes
+from mechinterp.run.stages.report import published_for
 from tests import synthetic
 from tests.runs import QUIET_CHROMIUM
 

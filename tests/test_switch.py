@@ -7,11 +7,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mechinterp as mi
 from mechinterp.backbones import depth
-from mechinterp.compute import fused_blocks, linear
-from mechinterp.compute.fast_paths import fast_paths
+from mechinterp.accel import fused_blocks
+from mechinterp.accel import linear
+from mechinterp.accel.switch import fast_paths
 from mechinterp.engine import attention, cache, graphs, packing, slots, teacher
 from mechinterp.flow import dit
-from mechinterp.judge import ctc, fast_wav2vec2, pool
+from mechinterp.judge import ctc, pool
+from mechinterp.accel import wav2vec2 as fast_wav2vec2
 from mechinterp.sampling import Euler
 from tests import released, tiny
 

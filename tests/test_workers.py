@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 import mechinterp as mi
-from mechinterp.study.analysing import analyze
-from mechinterp.study.shards import Shard
-from mechinterp.study.synthesis import synthesize
+from mechinterp.run.stages.analyze import analyze
+from mechinterp.run.shards import Shard
+from mechinterp.run.stages.synthesize import synthesize
 from tests.runs import SMALL, assert_same_run, start, work_files, write_study
 
 

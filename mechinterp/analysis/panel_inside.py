@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from mechinterp.analysis.flatness import correlations
+from mechinterp.experiments.flatness.correlation import correlations
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.selection import ARMS
 from mechinterp.stats.intervals import Estimate, bootstrap_mean, t_interval

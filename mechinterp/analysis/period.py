@@ -12,7 +12,7 @@ from mechinterp.analysis.result import Result
 from mechinterp.analysis.scoring_rules import under_each_rule
 from mechinterp.analysis.selection import counted
 from mechinterp.stats.intervals import Estimate, clustered
-from mechinterp.stimuli.arms import SHUFFLED_K
+from mechinterp.stimuli.further import SHUFFLED_K
 
 _CEILING = 8  # the period at which models count as well as they ever do
 _DRAWS = 4000

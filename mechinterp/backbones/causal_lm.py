@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mechinterp.backbones.lookup import looked_up
 from mechinterp.backbones.protocol import Backbone, Prompt
-from mechinterp.compute.checkpoints import load_strictly, loading, revision_of
+from mechinterp.checkpoints.loading import load_strictly, loading, revision_of
 from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling
 

@@ -13,7 +13,7 @@ from mechinterp.backbones.depth import plain_frame, whole_frame
 from mechinterp.backbones.lookup import looked_up
 from mechinterp.backbones.protocol import Backbone, Draw, Prompt
 from mechinterp.backbones.voice import Voice
-from mechinterp.compute.checkpoints import (
+from mechinterp.checkpoints.loading import (
     checkpoint_file,
     load_strictly,
     read_config,

@@ -13,8 +13,8 @@ from jaxtyping import Float, Int
 from scipy.signal import resample_poly
 
 from mechinterp.backbones import needs
-from mechinterp.compute.checkpoints import checkpoint_file, expecting, read_config
-from mechinterp.compute.onnx import session_of
+from mechinterp.checkpoints.loading import checkpoint_file, expecting, read_config
+from mechinterp.checkpoints.onnx import session_of
 from mechinterp.errors import UserError
 
 SAMPLE_RATE = 16_000

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from mechinterp.backbones.voice import Voice
-from mechinterp.compute.overrides import AsLoaded
+from mechinterp.accel.overrides import AsLoaded
 from mechinterp.errors import UserError
 from mechinterp.judge import DEFAULT_JUDGE
 from mechinterp.sampling import Sampling, Settings, noise_key

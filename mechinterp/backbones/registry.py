@@ -38,8 +38,8 @@ FAMILIES = {
         (needs.COSYVOICE, needs.COSYVOICE_CHECKOUT),
     ),
     "csm": Family(_HERE + "csm:CsmBackbone", f"{_ALL}, voice"),
-    "f5": Family(_HERE + "f5:F5Synthesiser", f"{_SYNTHESIS}, voice, oracle duration"),
-    "flow": Family(_HERE + "trained_flow:TrainedFlow", f"{_SYNTHESIS}, voice, oracle duration"),
+    "f5": Family("mechinterp.flow.f5:F5Synthesiser", f"{_SYNTHESIS}, voice, oracle duration"),
+    "flow": Family("mechinterp.flow.trained:TrainedFlow", f"{_SYNTHESIS}, voice, oracle duration"),
     "vits": Family(_HERE + "vits:VitsSynthesiser", f"{_SYNTHESIS}, rate, duration noise"),
     "piper": Family(
         _HERE + "piper:PiperSynthesiser", f"{_SYNTHESIS}, rate, duration noise", (needs.PIPER, needs.ESPEAK)
@@ -129,7 +129,7 @@ def load(
     """
     family, source = resolve(name)
     from mechinterp.backbones.voice import DEFAULT, Voice
-    from mechinterp.compute.device import pick_device, pick_dtype
+    from mechinterp.device import pick_device, pick_dtype
 
     chosen, adapter = pick_device(device), resolve_name(family.adapter)
     _checked_options(name, adapter, options)

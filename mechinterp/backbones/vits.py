@@ -9,8 +9,8 @@ from transformers import VitsModel
 
 from mechinterp.backbones.causal_lm import load_tokenizer
 from mechinterp.backbones.protocol import Line, Synthesiser
-from mechinterp.compute.checkpoints import load_strictly, require_model_type, revision_of
-from mechinterp.compute.device import seeded
+from mechinterp.checkpoints.loading import load_strictly, require_model_type, revision_of
+from mechinterp.device import seeded
 from mechinterp.errors import UserError
 from mechinterp.sampling import Pace
 

@@ -16,7 +16,7 @@ from TTS.tts.models.xtts import Xtts
 from mechinterp.backbones.lookup import looked_up
 from mechinterp.backbones.protocol import Backbone, Prompt
 from mechinterp.backbones.voice import Voice
-from mechinterp.compute.checkpoints import (
+from mechinterp.checkpoints.loading import (
     checkpoint_file,
     checkpoint_folder,
     expecting,

@@ -6,7 +6,7 @@ import typer
 
 from mechinterp.cli import flow, models, stages, tables
 from mechinterp.errors import UserError
-from mechinterp.study.process import collect_garbage_less
+from mechinterp.process import collect_garbage_less
 
 app = typer.Typer(
     help="Does a text-to-speech model lose count on repeated text, and what happens inside it?",

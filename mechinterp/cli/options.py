@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Context, Option
 
-from mechinterp.compute.fast_paths import fast_paths
+from mechinterp.accel.switch import fast_paths
 
 Judge = Annotated[
     str | None,

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from mechinterp.cli.options import MODEL_HELP, Device, Judge, NoFastPaths, Voice, VoiceText, given
 
 if TYPE_CHECKING:
-    from mechinterp.study.run import Run
+    from mechinterp.run.run import Run
 
 Study = Annotated[Path | None, Argument(help="A study file, or a run folder to resume.")]
 Folder = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
@@ -17,7 +17,7 @@ Out = Annotated[Path | None, Option(help="The run folder. By default, one under 
 
 
 def _open(folder: Path) -> "Run":
-    from mechinterp.study.run import Run
+    from mechinterp.run.run import Run
 
     opened = Run(folder)
     opened.folder.require_ours_and_writable()
@@ -51,7 +51,7 @@ def run(
 
     With no arguments, this is a quick study of the bundled demo model.
     """
-    from mechinterp.study import pipeline
+    from mechinterp.run import pipeline
 
     settings = given(model=model, judge=judge, device=device, voice=voice, voice_text=voice_text)
     for finished in pipeline.run_many(studies or [None], out, executor, workers, shard, **settings):
@@ -73,12 +73,12 @@ def synthesize(
     no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Generate and voice the takes that a run lacks."""
-    from mechinterp.study import pipeline
+    from mechinterp.run import pipeline
 
     opened = pipeline.prepare(
         study, out, **given(model=model, judge=judge, device=device, voice=voice, voice_text=voice_text)
     )
-    from mechinterp.study import synthesis
+    from mechinterp.run.stages import synthesize as synthesis
 
     synthesis.synthesize(opened)
     print(opened.path)
@@ -87,7 +87,7 @@ def synthesize(
 def judge(folder: Folder, judge: Judge = None, no_fast_paths: NoFastPaths = False) -> None:
     """Count the words in a run's audio, and write takes.csv. --judge adds a judge to compare."""
     opened = _open(folder)
-    from mechinterp.study import judging
+    from mechinterp.run.stages import judge as judging
 
     judging.judge(opened, judge)
     print(opened.path / "takes.csv")
@@ -96,7 +96,7 @@ def judge(folder: Folder, judge: Judge = None, no_fast_paths: NoFastPaths = Fals
 def capture(folder: Folder, no_fast_paths: NoFastPaths = False) -> None:
     """Store a run's teacher-forced hidden states and attention."""
     opened = _open(folder)
-    from mechinterp.study import capturing
+    from mechinterp.run.stages import capture as capturing
 
     capturing.capture(opened)
     print(opened.path / "states")
@@ -105,7 +105,7 @@ def capture(folder: Folder, no_fast_paths: NoFastPaths = False) -> None:
 def analyze(folder: Folder, no_fast_paths: NoFastPaths = False) -> None:
     """Compute a run's analyses into results/."""
     opened = _open(folder)
-    from mechinterp.study import analysing
+    from mechinterp.run.stages import analyze as analysing
 
     analysing.analyze(opened)
     _print_summary(opened)
@@ -117,11 +117,12 @@ def patch(
     no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Patch the count coordinate, after a positive control, and give a verdict."""
-    from mechinterp.study import pipeline
+    from mechinterp.run import pipeline
 
     opened = pipeline.prepare(study, out)
     from mechinterp.report.terminal import patching_text
-    from mechinterp.study import patching, reporting
+    from mechinterp.experiments.patching import procedure as patching
+    from mechinterp.run.stages import report as reporting
 
     print(patching_text(patching.patch_counts(opened)))
     print(f"\nReport: {reporting.report(opened)}")
@@ -130,7 +131,7 @@ def patch(
 def report(folder: Folder) -> None:
     """Write a run's report.html and figures/, finished or not."""
     opened = _open(folder)
-    from mechinterp.study import reporting
+    from mechinterp.run.stages import report as reporting
 
     print(reporting.report(opened))
 
@@ -149,6 +150,6 @@ def figures(
     ] = None,
 ) -> None:
     """Export figures with the CSV behind each, and tables as LaTeX and Markdown."""
-    from mechinterp.study.exporting import export_figures
+    from mechinterp.tools.export import export_figures
 
     print(*export_figures(sources, out, **given(formats=formats or None, widths=widths or None)), sep="\n")

@@ -91,7 +91,7 @@ def panel(
     result = mi.panel(sources, method, bayes, judge, stimuli, audit)
     _print(result, panel_text(result), as_json)
     if out:
-        from mechinterp.study.comparing import write_panel
+        from mechinterp.tools.panel import write_panel
 
         write_panel(out, result, sources, method)
 
@@ -118,13 +118,13 @@ def audit(
 ) -> None:
     """Measure how well a judge counts, and which words it hears, on audio of known count."""
     from mechinterp.report.terminal import audit_text
-    from mechinterp.study.audit import COUNTS, VOICES
+    from mechinterp.tools.audit import COUNTS, VOICES
 
     _require_empty(out)
     result = mi.audit(judge or DEFAULT_JUDGE, voice or VOICES, clips, sets, stimuli, count or COUNTS, device)
     _print(result, audit_text(result), as_json)
     if out:
-        from mechinterp.study.reporting import write_results
+        from mechinterp.run.stages.report import write_results
 
         speech = ", ".join(map(label, [clips] if clips else voice or VOICES))
         write_results(

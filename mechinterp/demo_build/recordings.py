@@ -11,7 +11,7 @@ from torch import Tensor
 from mechinterp import stimuli
 from mechinterp.backbones.demo.lexicon import PAUSE_FRAMES, split_text
 from mechinterp.backbones.piper_voice import PiperVoice
-from mechinterp.compute import stacked_mels
+from mechinterp.backbones import stacked_mels
 from mechinterp.judge.ctc import CtcRecogniser
 from mechinterp.judge.spellings import spellings
 

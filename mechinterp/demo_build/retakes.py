@@ -9,7 +9,7 @@ from einops import rearrange
 from rich.progress import track
 
 from mechinterp.backbones.piper_voice import PiperVoice
-from mechinterp.compute.stacked_mels import MELS, MELS_PER_FRAME
+from mechinterp.backbones.stacked_mels import MELS, MELS_PER_FRAME
 from mechinterp.demo_build.recordings import (
     CLEAR,
     COPIES,

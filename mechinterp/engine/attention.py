@@ -17,7 +17,7 @@ from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_f
 from transformers.masking_utils import sdpa_mask
 
 from mechinterp.backbones.protocol import Backbone
-from mechinterp.compute.fast_paths import fast_paths_are_on
+from mechinterp.accel.switch import fast_paths_are_on
 from mechinterp.engine.hooks import SilentHookError
 from mechinterp.engine.packing import Packing
 from mechinterp.errors import UserError

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from mechinterp.backbones.protocol import Backbone, Prompt, autoregressive
-from mechinterp.compute.device import free_bytes
+from mechinterp.device import free_bytes
 from mechinterp.errors import UserError
 
 MAX_TEXT_CHARACTERS = 1_000_000

@@ -11,9 +11,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechinterp.backbones.protocol import Backbone
+from mechinterp.backbones.protocol import Backbone, Model
 from mechinterp.engine.attention import Attended, attention_taps, can_tap_attention
-from mechinterp.engine.decode import Request, generate_batches
+from mechinterp.engine.control import opening_with
+from mechinterp.engine.decode import Job, generate_batches
 from mechinterp.engine.edits import patch
 from mechinterp.engine.hooks import Edit, SilentHookError, Sites
 from mechinterp.engine.points import ATTENTION_OUT, HEADS, INPUT, MLP_OUT, OUTPUT, Point
@@ -51,7 +52,7 @@ def _stepwise(
         states[slot, sites.takes.cpu(), sites.frames.cpu()] = seen.float().cpu()
         return seen
 
-    requests = [Request(take.id, take.text, 0, FRAMES, forced=take.frames) for take in takes]
+    requests = [Job(take.id, take.text, 0, FRAMES, opening_with(take.frames)) for take in takes]
     taps = [Edit(layer, range(FRAMES), partial(keep, slot)) for slot, layer in enumerate(layers)]
     list(generate_batches(model, requests, Sampling(temperature=0), [*edits, *taps]))
     return states
@@ -197,3 +198,10 @@ def conformance(model: Backbone, texts: list[str]) -> Iterator[Check]:
         yield Check(name, passed, detail)
         if passed is False:
             return
+
+
+def require_conformance(model: Model, texts: Sequence[str]) -> None:
+    """The checks on the two shortest texts. Without them a broken adapter gives plausible numbers."""
+    for check in conformance(model, sorted(texts, key=len)[:2]) if isinstance(model, Backbone) else ():
+        if check.passed is False:
+            raise UserError(f"{model.name} fails the check that {check.check}: {check.detail}. Nothing was run.")

@@ -10,8 +10,8 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from mechinterp.backbones.protocol import Backbone
-from mechinterp.compute.agreement import relative_error
-from mechinterp.compute.overrides import is_altered
+from mechinterp.accel.agreement import relative_error
+from mechinterp.accel.overrides import is_altered
 from mechinterp.engine import graphs
 from mechinterp.engine.attention import can_tap_attention
 from mechinterp.engine.hooks import Hooks

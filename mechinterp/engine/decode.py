@@ -14,12 +14,13 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mechinterp.backbones.protocol import Backbone, Prompt, autoregressive
-from mechinterp.compute.device import steady_attention
-from mechinterp.compute.fast_paths import fast_paths_are_on
-from mechinterp.compute.fused_blocks import FastSteps
+from mechinterp.device import steady_attention
+from mechinterp.accel.switch import fast_paths_are_on
+from mechinterp.accel.fused_blocks import FastSteps
 from mechinterp.engine import batching, stock
 from mechinterp.engine.cache import compacting_order
 from mechinterp.engine.contexts import frame_graphs, new_context
+from mechinterp.engine.control import Controller
 from mechinterp.engine.hooks import Edit, Hooks, Intervention
 from mechinterp.engine.sampler import Sampler
 from mechinterp.engine.slots import SlotContext
@@ -35,12 +36,12 @@ _HAND_OVER_TAKES, _HAND_OVER_S = 64, 60
 
 
 @dataclass(frozen=True)
-class Request:
+class Job:
     id: str
     text: str
     seed: int
     max_frames: int
-    forced: Int[np.ndarray, "frame *codebook"] | None = None  # opening frames to use, whatever is drawn
+    controller: Controller | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class _Way:
 @dataclass
 class _Row:
     place: int  # among the requests
-    request: Request
+    request: Job
     prompt: Prompt
     budget: float
     frames: list[list[int]] = field(default_factory=list)
@@ -71,7 +72,7 @@ class _Batch(ABC):
         self._model, self._sampler, self._hooks = model, sampler, hooks
         self.rows: list[_Row] = []
 
-    def _add_rows(self, requests: dict[int, Request], prompts: Sequence[Prompt]) -> None:
+    def _add_rows(self, requests: dict[int, Job], prompts: Sequence[Prompt]) -> None:
         self.rows += [
             _Row(place, r, prompt, min(r.max_frames, batching.frames_of_room(self._model, prompt)))
             for (place, r), prompt in zip(requests.items(), prompts, strict=True)
@@ -90,15 +91,14 @@ class _Batch(ABC):
         """One frame for every row. Returns the takes that end with it."""
         rows, finished = self.rows, {}
         frame, stop = self._draw()
-        for i, row in enumerate(rows):
-            if (forced := row.request.forced) is not None and row.step < len(forced):
-                frame[i], stop[i] = torch.tensor(forced[row.step]), False
-        self._sampler.remember(frame[:, 0])
-
         flags = torch.stack([stop.to(frame), self._sampler.broken], 1)
         for i, (*codes, stopped, broken) in enumerate(torch.cat([frame, flags], 1).tolist()):
             if (row := rows[i]).done:
                 continue
+            if control := row.request.controller:
+                stopped = (chosen := control(row.frames, None if stopped else codes)) is None
+                if chosen is not None and chosen != codes:
+                    frame[i] = torch.tensor(codes := chosen)
             if not stopped:
                 row.frames.append(codes)
             if broken:
@@ -107,6 +107,7 @@ class _Batch(ABC):
                 row.done = True
                 finished[row.place] = self._take(row, bool(stopped or broken), int(self._sampler.redraws[i]))
                 finished[row.place].not_finite = bool(broken)
+        self._sampler.remember(frame[:, 0])
         if all(row.done for row in rows):
             self.rows = []
         else:
@@ -125,7 +126,7 @@ class _StockBatch(_Batch):
     """As under transformers' `generate`: no row leaves, and none joins."""
 
     def __init__(
-        self, model: Backbone, sampling: Sampling, hooks: Hooks, requests: dict[int, Request]
+        self, model: Backbone, sampling: Sampling, hooks: Hooks, requests: dict[int, Job]
     ) -> None:
         super().__init__(model, Sampler(sampling, model.device, model.early_stop_ids, plain=True), hooks)
         prompts = stock.prompts_of(model, [request.text for request in requests.values()])
@@ -151,7 +152,7 @@ class _RollingBatch(_Batch):
         sampling: Sampling,
         hooks: Hooks,
         way: _Way,
-        first: dict[int, Request],
+        first: dict[int, Job],
         longest: int,
     ) -> None:
         graphs = frame_graphs(model, way.plain)
@@ -164,7 +165,7 @@ class _RollingBatch(_Batch):
         self._inputs: list[Tensor] = []
         self.admit(first)
 
-    def admit(self, requests: dict[int, Request]) -> None:
+    def admit(self, requests: dict[int, Job]) -> None:
         # Sorted, so that texts that open alike are neighbours.
         texts = sorted({request.text for request in requests.values()})
         prompts = [self._model.prompt(text) for text in texts]
@@ -221,7 +222,7 @@ class _Queue:
     def __init__(
         self,
         model: Backbone,
-        requests: Sequence[Request],
+        requests: Sequence[Job],
         sampling: Sampling,
         hooks: Hooks,
         way: _Way,
@@ -249,7 +250,7 @@ class _Queue:
         self._size = 0  # of the latest batch
         self.unfinished = set(self._order)
 
-    def _next(self, count: int) -> dict[int, Request]:
+    def _next(self, count: int) -> dict[int, Job]:
         return {(place := self._waiting.popleft()): self._requests[place] for _ in range(count)}
 
     def _new_batch(self) -> _Batch:
@@ -284,7 +285,7 @@ class _Queue:
 
 def generate_batches(
     model: Backbone,
-    requests: Sequence[Request],
+    requests: Sequence[Job],
     sampling: Sampling,
     edits: Sequence[Intervention] = (),
     batch_size: int | None = None,

@@ -21,8 +21,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache
 
 from mechinterp.backbones.protocol import Backbone
-from mechinterp.compute.fast_paths import fast_paths_are_on
-from mechinterp.compute.linear import fast_linear
+from mechinterp.accel.switch import fast_paths_are_on
+from mechinterp.accel.linear import fast_linear
 from mechinterp.engine import stock
 from mechinterp.engine.batching import rows_that_fit
 from mechinterp.engine.hooks import SilentHookError, StopPassError

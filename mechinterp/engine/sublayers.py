@@ -16,7 +16,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from mechinterp.backbones.protocol import Backbone
-from mechinterp.compute.fused_blocks import called_part
+from mechinterp.accel.fused_blocks import called_part
 
 ATTENTION_NAMES = ("self_attn", "attn", "self_attention", "attention")
 _ROUNDINGS = 4  # each of which may cost a unit in the last place

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mechinterp.backbones.protocol import Backbone, Prompt, autoregressive
-from mechinterp.compute.device import steady_attention
-from mechinterp.compute.fast_paths import fast_paths_are_on
-from mechinterp.compute.linear import fast_linear
-from mechinterp.compute.overrides import is_altered
+from mechinterp.device import steady_attention
+from mechinterp.accel.switch import fast_paths_are_on
+from mechinterp.accel.linear import fast_linear
+from mechinterp.accel.overrides import is_altered
 from mechinterp.engine import batching, stock
 from mechinterp.engine.attention import Attended, attending_apart, attention_taps
 from mechinterp.engine.contexts import attends_plainly

@@ -1,1 +1,1 @@
-"""Looped flow-matching speech models: the network, its objective, its sampler and its features."""
+"""Looped flow-matching models: the network, its adapters, training and evaluation."""

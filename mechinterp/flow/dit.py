@@ -7,10 +7,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mechinterp.compute.cpu_kernels import attention_by_head, channels_last
-from mechinterp.compute.fast_paths import fast_paths_are_on
-from mechinterp.compute.linear import onednn_applies
-from mechinterp.compute.overrides import is_altered
+from mechinterp.accel.cpu_kernels import attention_by_head, channels_last
+from mechinterp.accel.switch import fast_paths_are_on
+from mechinterp.accel.linear import onednn_applies
+from mechinterp.accel.overrides import is_altered
 from mechinterp.flow.settings import POSITION_GROUPS, Architecture
 from mechinterp.flow.text_encoder import TextEncoder, frequencies
 

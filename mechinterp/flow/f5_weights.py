@@ -4,7 +4,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from mechinterp.compute.weights import filled, renamed
+from mechinterp.checkpoints.weights import filled, renamed
 from mechinterp.flow.dit import DiT
 from mechinterp.flow.settings import Architecture
 

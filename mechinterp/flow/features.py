@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from mechinterp.compute import stacked_mels
-from mechinterp.compute.spectra import vocos_mel
+from mechinterp.backbones import stacked_mels
+from mechinterp.backbones.spectra import vocos_mel
 from mechinterp.errors import UserError
 from mechinterp.flow.vocos import RELEASED, Vocos
 

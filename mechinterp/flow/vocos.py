@@ -6,9 +6,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from mechinterp.compute.checkpoints import checkpoint_file
-from mechinterp.compute.linear import fast_linear
-from mechinterp.compute.weights import filled, read_weights
+from mechinterp.checkpoints.loading import checkpoint_file
+from mechinterp.accel.linear import fast_linear
+from mechinterp.checkpoints.weights import filled, read_weights
 from mechinterp.errors import UserError
 
 RELEASED = "charactr/vocos-mel-24khz"

@@ -7,12 +7,12 @@ import torch
 from jaxtyping import Float
 from transformers import AutoFeatureExtractor, AutoModelForCTC, AutoTokenizer
 
-from mechinterp.compute.checkpoints import load_strictly, loading, revision_of
-from mechinterp.compute.device import pick_device
-from mechinterp.compute.linear import fast_linear
+from mechinterp.checkpoints.loading import load_strictly, loading, revision_of
+from mechinterp.device import pick_device
+from mechinterp.accel.linear import fast_linear
 from mechinterp.errors import UserError
 from mechinterp.judge.by_sound import Alphabet, spot_words
-from mechinterp.judge.fast_wav2vec2 import speed_up
+from mechinterp.accel.wav2vec2 import speed_up
 from mechinterp.judge.hearing import Word
 from mechinterp.judge.normalise import is_unspaced, words_of
 from mechinterp.stimuli import Item

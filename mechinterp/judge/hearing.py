@@ -48,7 +48,7 @@ def load_judge(name: str, device: "str | torch.device | None" = None) -> Judge:
     """Any transformers CTC model or Whisper, by Hub id or folder."""
     from transformers import AutoConfig
 
-    from mechinterp.compute.checkpoints import loading
+    from mechinterp.checkpoints.loading import loading
     from mechinterp.judge.ctc import CtcRecogniser
     from mechinterp.judge.whisper import WhisperRecogniser
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mechinterp.compute.fast_paths import fast_paths_are_on
-from mechinterp.compute.linear import fast_linear
+from mechinterp.accel.switch import fast_paths_are_on
+from mechinterp.accel.linear import fast_linear
 from mechinterp.judge.ctc import CtcRecogniser
 from mechinterp.judge.hearing import Judge
 

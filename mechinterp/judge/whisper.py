@@ -5,9 +5,9 @@ import torch
 from jaxtyping import Float
 from transformers import AutoProcessor, WhisperForConditionalGeneration
 
-from mechinterp.compute.checkpoints import load_strictly, loading, quiet, revision_of
-from mechinterp.compute.device import pick_device
-from mechinterp.compute.linear import fast_linear
+from mechinterp.checkpoints.loading import load_strictly, loading, quiet, revision_of
+from mechinterp.device import pick_device
+from mechinterp.accel.linear import fast_linear
 from mechinterp.stimuli import Item
 
 

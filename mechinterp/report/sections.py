@@ -8,7 +8,7 @@ import pandas as pd
 
 from mechinterp.analysis.result import Result
 from mechinterp.report import figures
-from mechinterp.report.figures.counting import ladder_rows
+from mechinterp.experiments.behavior import ladder_rows
 
 
 class Plot(NamedTuple):

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from mechinterp.stimuli import arms, core
+from mechinterp.stimuli import core
+from mechinterp.stimuli import further as arms
 from mechinterp.stimuli.item import CONTROL, FAMILIES, REPEATED, Item
 
 __all__ = ["CONTROL", "FAMILIES", "REPEATED", "SETS", "VERSION", "Item", "items_of"]

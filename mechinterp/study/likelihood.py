@@ -8,7 +8,7 @@ import torch
 
 from mechinterp.backbones.registry import load
 from mechinterp.backbones.text import TextBackbone
-from mechinterp.compute.linear import fast_linear
+from mechinterp.accel.linear import fast_linear
 from mechinterp.stimuli import CONTROL, REPEATED, Item
 
 

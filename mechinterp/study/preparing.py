@@ -5,12 +5,12 @@ from pathlib import Path
 
 from mechinterp.errors import UserError
 from mechinterp.store.run_folder import RunFolder
-from mechinterp.study import selection
-from mechinterp.study.progress import note
+from mechinterp.run import selection
+from mechinterp.progress import note
 from mechinterp.study.resuming import continued
-from mechinterp.study.run import Run, load_model
-from mechinterp.study.settings import Study
-from mechinterp.study.shards import Shard
+from mechinterp.run.run import Run, load_model
+from mechinterp.run.settings import Study
+from mechinterp.run.shards import Shard
 
 
 def _write(run: Run) -> None:
@@ -23,12 +23,12 @@ def open_run(study: Study, path: str | Path, shard: Shard | None = None) -> Run:
     folder = RunFolder(path)
     folder.require_ours_and_writable()
     items = selection.items(study.sets, study.stimuli, study.families, study.templates, study.counts)
-    from mechinterp.study.audit import words_missed
+    from mechinterp.tools.audit import words_missed
 
     deaf_to = sorted(words_missed(Path(study.audit))) if study.audit else []
     model = load_model(study)
-    from mechinterp.study.doctor import require_conformance
-    from mechinterp.study.plan import make_plan
+    from mechinterp.tools.doctor import require_conformance
+    from mechinterp.run.planning import make_plan
 
     if model.frame_rate is None and (study.judge or study.other_judges):
         raise UserError(f"{study.name} writes text, so it needs no judge. Remove that setting.")

@@ -16,14 +16,14 @@ from mechinterp.backbones.cosyvoice.vocoder import Vocoder
 from mechinterp.backbones.lookup import looked_up
 from mechinterp.backbones.protocol import Backbone, Prompt
 from mechinterp.backbones.voice import Voice
-from mechinterp.compute.checkpoints import (
+from mechinterp.checkpoints.loading import (
     checkpoint_file,
     checkpoint_folder,
     expecting,
     read_config,
     revision_of,
 )
-from mechinterp.compute.weights import filled, read_weights, renamed
+from mechinterp.checkpoints.weights import filled, read_weights, renamed
 from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling
 

@@ -16,10 +16,10 @@ from torch import Tensor
 from mechinterp.backbones import needs
 from mechinterp.backbones.cosyvoice.recipe import Recipe
 from mechinterp.backbones.cosyvoice.reference import Reference
-from mechinterp.compute.checkpoints import checkpoint_file
-from mechinterp.compute.device import seeded
-from mechinterp.compute.linear import fast_linear
-from mechinterp.compute.weights import filled, read_weights, renamed
+from mechinterp.checkpoints.loading import checkpoint_file
+from mechinterp.device import seeded
+from mechinterp.accel.linear import fast_linear
+from mechinterp.checkpoints.weights import filled, read_weights, renamed
 from mechinterp.errors import UserError
 
 _OLDER_NAMES: dict[str, str | None] = {

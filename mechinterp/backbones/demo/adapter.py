@@ -12,8 +12,8 @@ from mechinterp.backbones.causal_lm import CausalLmBackbone
 from mechinterp.backbones.demo import codec
 from mechinterp.backbones.demo.lexicon import MAX_WORDS, STOP, Lexicon, split_text
 from mechinterp.backbones.protocol import Prompt
-from mechinterp.compute import stacked_mels
-from mechinterp.compute.checkpoints import revision_of
+from mechinterp.backbones import stacked_mels
+from mechinterp.checkpoints.loading import revision_of
 from mechinterp.errors import UserError
 from mechinterp.judge import SMALL_JUDGE
 from mechinterp.sampling import Sampling

@@ -3,7 +3,7 @@
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from mechinterp.compute.stacked_mels import MELS, MELS_PER_FRAME
+from mechinterp.backbones.stacked_mels import MELS, MELS_PER_FRAME
 
 CODES = 1024
 SILENCE = 0  # the code of a silent frame

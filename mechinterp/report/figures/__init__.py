@@ -1,7 +1,7 @@
 """Figures. Each takes a table, draws on `ax` or on a new figure, and returns its axes."""
 
-from mechinterp.report.figures.counting import count_by_k, exact_by_k, judge_audit, period_ladder
-from mechinterp.report.figures.flow import (
+from mechinterp.experiments.behavior import count_by_k, exact_by_k, judge_audit, period_ladder
+from mechinterp.flow.report import (
     call_removal,
     loss_curve,
     relative_update,
@@ -17,7 +17,7 @@ from mechinterp.report.figures.inside import (
     rank_by_k,
 )
 from mechinterp.report.figures.panel import forest, specification_curve
-from mechinterp.report.figures.patching import dose_response, patch_shifts
+from mechinterp.experiments.patching.__init__ import dose_response, patch_shifts
 
 __all__ = [
     "call_removal", "count_by_k", "dose_response", "exact_by_k", "flatness_against_error", "forest",

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from mechinterp.analysis.selection import ARMS
-from mechinterp.report.figures.counting import K_LABEL
+from mechinterp.experiments.behavior import K_LABEL
 from mechinterp.report.style import ARM_STYLES, GUIDE, figure, log_ticks, one_row_each
 
 _LAGS = {"half": "½ copy", "one": "1 copy", "two": "2 copies", "heard": "1 copy heard"}

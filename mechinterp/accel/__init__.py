@@ -1,0 +1,1 @@
+"""Fast paths, each beside the plain path that it must equal."""

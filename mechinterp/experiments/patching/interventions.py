@@ -1,0 +1,113 @@
+"""Any edits, and a sweep of patches over layers and windows, with the study's judge and statistics."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mechinterp.analysis.result import Result
+from mechinterp.experiments.patching.shifts import BASELINE, against_baseline, condition_table
+from mechinterp.engine.hooks import Intervention, checked_window
+from mechinterp.errors import UserError, unknown
+from mechinterp.stimuli import REPEATED, Item
+from mechinterp.run.paired import Bench, Condition
+from mechinterp.tools.score import Catalogue
+from mechinterp.experiments.patching.design import Design
+from mechinterp.progress import progress
+from mechinterp.run.run import Run
+from mechinterp.run.settings import Study
+
+Edits = Intervention | Sequence[Intervention]
+
+
+def _compare(
+    bench: Bench,
+    receivers: Sequence[tuple[Item, int]],
+    conditions: Callable[[Item, int], list[Condition]],
+    by: list[str],
+) -> Result:
+    rows = []
+    with bench.run.fast_paths(), progress("Intervening", len(receivers)) as advance:
+        for item, seed in receivers:
+            rows += bench.outcomes(item, seed, [Condition({"kind": BASELINE}), *conditions(item, seed)])
+            advance(1)
+    runs = against_baseline(pd.DataFrame(rows))
+    return Result({"conditions": condition_table(runs, by), "runs": runs})
+
+
+def intervene(
+    run: Run | str | Path,
+    conditions: Mapping[str, Edits | Callable[[Item, int], Edits]],
+    items: Iterable[Item | str] | None = None,
+    seeds: int | Iterable[int] | None = None,
+) -> Result:
+    """Generate each item under each named condition, beside an unedited take with the same noise.
+
+    A condition is an edit, a list of edits, or a function from (item, seed) to either. The items
+    and seeds are by default the receivers of the run's patching settings.
+    """
+    if not conditions or BASELINE in conditions:
+        raise UserError(f"Give at least one condition, under a name other than {BASELINE!r}.")
+    run = run if isinstance(run, Run) else Run(run)
+    bench, settings = Bench(run), run.study.patching
+    if items is None:
+        items = [
+            bench.item(REPEATED, template, k) for template in settings.templates for k in settings.counts
+        ]
+    known = dict(Catalogue()) | run.items
+    items = list(items)
+    for name in (item for item in items if isinstance(item, str) and item not in known):
+        raise unknown("item id", name, known)
+    chosen = settings.seeds if seeds is None else list(seeds) if isinstance(seeds, Iterable) else [seeds]
+    pairs = ((known[item] if isinstance(item, str) else item, int(seed)) for item in items for seed in chosen)
+    if not (receivers := list(dict.fromkeys(pairs))):
+        raise UserError("There is nothing to generate: items or seeds is empty.")
+
+    def each(item: Item, seed: int) -> list[Condition]:
+        made = {name: edits(item, seed) if callable(edits) else edits for name, edits in conditions.items()}
+        return [Condition({"kind": name}, x if isinstance(x, Sequence) else [x]) for name, x in made.items()]
+
+    return _compare(bench, receivers, each, ["kind"])
+
+
+def sweep(
+    run: Run | str | Path,
+    layers: Sequence[int],
+    windows: Sequence[range],
+    rank: int | None = None,
+    **patching: Any,
+) -> Result:
+    """Cross-k patches at each layer and window: of `rank` fitted directions, or of the whole state.
+
+    Further keywords change the run's patching settings, such as `templates` or `seeds`.
+    """
+    run = run if isinstance(run, Run) else Run(run)
+    bench, designs = Bench(run), []
+    if not len(layers) or not len(windows):
+        raise UserError("A sweep needs at least one layer and one window.")
+    if patching.get("protocol", run.study.patching.protocol) != "decode":
+        raise UserError('A sweep patches during free generation. Pass protocol="decode".')
+    for window in map(checked_window, [windows] if isinstance(windows, range) else windows):
+        changes = {
+            "layers": list(map(int, layers)),
+            "frames": (window.start, window.stop),
+            "rank": rank or 1,
+        } | patching
+        study = Study.of({"model": run.study.model, "patching": run.study.patching.model_dump() | changes})
+        designs.append(Design(bench, study.patching))
+
+    def each(item: Item, seed: int) -> list[Condition]:
+        conditions = []
+        for design in designs:
+            for layer in design.layers:
+                directions = design.count_directions(item.template, layer) if rank else None
+                for donor in design.cross_k_donors(item):
+                    states = design.donor_states(donor, seed, layer, design.window)
+                    conditions.append(
+                        design.condition("cross-k", donor, states, layer, design.window, directions)
+                    )
+                    conditions[-1].columns["window"] = f"{design.window.start} to {design.window.stop}"
+        return conditions
+
+    return _compare(bench, designs[0].receivers, each, ["layer", "window"])

@@ -1,0 +1,1 @@
+"""`flow evaluate` and `flow diagnose`: clips, their scores, and what each block call does."""

@@ -1,0 +1,1 @@
+"""`flow train`: recipes, speech and the training loop."""
