@@ -16,9 +16,9 @@ import torch
 
 import mechinterp as mi
 from benchmarks.harness import Measure, against, agree, command, in_python, isolated, measured, say
-from mechinterp.judge import SMALL_JUDGE
 from mechinterp.flow.evaluation.diagnose import STEPS
 from mechinterp.flow.evaluation.trials import Trials, cases_for
+from mechinterp.judge import SMALL_JUDGE
 from tests import released
 
 F5_SMALL = {"dim": 768, "depth": 18, "heads": 12, "ff_mult": 2, "text_dim": 512, "conv_layers": 4}

@@ -15,7 +15,8 @@ from benchmarks.limits import hearing_floor
 from mechinterp.checkpoints.loading import quiet
 from mechinterp.judge import SMALL_JUDGE
 from mechinterp.judge.counts import count_units
-from mechinterp.judge.hearing import hear, load_judge
+from mechinterp.judge.hearing import hear
+from mechinterp.judge.loading import load_judge
 
 
 def _judge_minutes(minutes):

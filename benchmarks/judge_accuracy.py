@@ -7,7 +7,7 @@ from benchmarks.known_audio import DEVELOPMENT, HELD_OUT, KINDS, trials
 from mechinterp.judge import SMALL_JUDGE
 from mechinterp.judge.by_sound import Bonus, spot_words
 from mechinterp.judge.counts import count_units
-from mechinterp.judge.hearing import load_judge
+from mechinterp.judge.loading import load_judge
 from mechinterp.judge.normalise import words_of
 
 WHISPER = "openai/whisper-tiny"

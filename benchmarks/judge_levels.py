@@ -13,8 +13,9 @@ import soundfile
 from benchmarks.harness import say
 from mechinterp.arrays import resampled
 from mechinterp.judge import SMALL_JUDGE
-from mechinterp.judge.hearing import hear, load_judge
+from mechinterp.judge.hearing import hear
 from mechinterp.judge.labels import MAX_FLATNESS
+from mechinterp.judge.loading import load_judge
 from mechinterp.stimuli.item import Carrier
 
 RATE = 16_000

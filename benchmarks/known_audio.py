@@ -7,8 +7,8 @@ from itertools import cycle, islice
 import numpy as np
 
 from mechinterp.backbones.piper_voice import PiperVoice
-from mechinterp.judge.hearing import Judge
 from mechinterp.judge.normalise import words_of
+from mechinterp.judge.records import Judge
 from mechinterp.stimuli.item import Carrier, Item
 from mechinterp.tools.audit import RATE, joined
 

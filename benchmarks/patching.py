@@ -10,9 +10,9 @@ from benchmarks.generate import sampled_like
 from benchmarks.harness import SMOLLM, against, agree, at_most, command, in_all, measured, say
 from benchmarks.judge import transcribed
 from mechinterp.engine.hooks import Sites
-from mechinterp.judge.hearing import hear
-from mechinterp.run.paired import Bench
 from mechinterp.experiments.patching.design import Design
+from mechinterp.judge.hearing import hear
+from mechinterp.runs.paired import Bench
 
 
 def hooked_generate(model, item, condition, length, **options):

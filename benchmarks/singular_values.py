@@ -5,10 +5,10 @@ import torch
 
 import mechinterp as mi
 from benchmarks.harness import SMOLLM, against, agree, measured, say
-from mechinterp.experiments.jacobian.verdict import CUTS
-from mechinterp.engine.jacobian import RepetitionMap, differentiable
+from mechinterp.engine.jacobian import Jacobian, differentiable
 from mechinterp.engine.spectrum import power_iteration, solve
 from mechinterp.engine.teacher import sequence_of
+from mechinterp.experiments.jacobian.verdict import CUTS
 
 
 def whole_sequence_q(model, embeds, first, anchor, lag, cut):
@@ -59,7 +59,7 @@ def compare(name, frames, k, heard):
 
     def sixteen_cells():
         with differentiable(model):
-            maps = RepetitionMap(model, take)
+            maps = Jacobian(model, take)
             return [
                 x.spectra(cut, [1])[0].values[0]
                 for anchor, lag in windows

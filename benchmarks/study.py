@@ -8,11 +8,11 @@ from benchmarks import limits
 from benchmarks.harness import SMOLLM, against, agree, command, in_all, isolated, measured, say
 from benchmarks.study_baselines import baselines
 from mechinterp.checkpoints.loading import quiet
-from mechinterp.run.stages import analyze as analysing
-from mechinterp.run.stages import capture as capturing
-from mechinterp.run.stages import judge as judging
-from mechinterp.run.stages import report as reporting
-from mechinterp.run.stages import synthesize as synthesis
+from mechinterp.runs.stages import analyze as analysing
+from mechinterp.runs.stages import capture as capturing
+from mechinterp.runs.stages import judge as judging
+from mechinterp.runs.stages import report as reporting
+from mechinterp.runs.stages import synthesize as synthesis
 from tests.runs import write_study
 
 STAGES = {

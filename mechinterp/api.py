@@ -6,7 +6,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from mechinterp.backbones.protocol import Backbone, Line, Model, Synthesiser, autoregressive
+from mechinterp.backbones.protocol import Line, Model, Synthesiser, autoregressive
 from mechinterp.device import dtype_name
 from mechinterp.engine.batching import checked_text
 from mechinterp.engine.decode import Job, generate_batches
@@ -15,10 +15,10 @@ from mechinterp.engine.points import PATTERN, checked_layers
 from mechinterp.engine.render import render
 from mechinterp.engine.teacher import checked_take, teacher_force
 from mechinterp.errors import UserError
+from mechinterp.recording import write_captures
 from mechinterp.sampling import Sampling, noise_key
 from mechinterp.store.places import label
 from mechinterp.store.states import adding_states
-from mechinterp.recording import write_captures
 from mechinterp.take import Take
 
 
@@ -31,7 +31,7 @@ def _listed(texts: str | Iterable[str], seeds: int | Iterable[int]) -> tuple[lis
 
 
 def generate(
-    model: Backbone,
+    model: Model,
     texts: str | Iterable[str],
     seeds: int | Iterable[int] = (0,),
     max_frames: int | Iterable[int] = 2048,
@@ -46,7 +46,7 @@ def generate(
     `sampling` replaces it, or keywords such as `temperature=0` or `top_p=0.9` change it.
     """
     texts, seeds = _listed(texts, seeds)
-    autoregressive(model)
+    model = autoregressive(model)
     budgets = list(max_frames) if isinstance(max_frames, Iterable) else [max_frames] * len(texts)
     if len(budgets) != len(texts):
         raise UserError(f"max_frames has {len(budgets)} budgets for {len(texts)} texts.")
@@ -54,20 +54,20 @@ def generate(
         raise UserError(f"max_frames must be whole numbers from 1 up, not {max_frames}.")
     sampling = (sampling or model.sampling).updated(**changes)
     # The text's digest keeps ids from separate calls apart, so they can share a states file.
-    requests = [
+    jobs = [
         Job(f"{i}-{noise_key(text, 0) % 16**6:06x}_s{seed}", text, seed, int(budget))
         for i, (text, budget) in enumerate(zip(texts, budgets, strict=True))
         for seed in seeds
     ]
     takes: dict[int, Take] = {}
-    for batch in generate_batches(model, requests, sampling, edits, batch_size):
+    for batch in generate_batches(model, jobs, sampling, edits, batch_size):
         takes |= batch
         for take in (take for take in batch.values() if take.not_finite):
             raise UserError(
                 f"The model's logits became NaN or infinite on {take.text[:40]!r}. Check its weights and "
                 "any edit, or try float32."
             )
-    return [takes[i] for i in range(len(requests))]
+    return [takes[i] for i in range(len(jobs))]
 
 
 def speak(
@@ -103,7 +103,7 @@ def speak(
 
 
 def record(
-    model: Backbone,
+    model: Model,
     takes: Take | Iterable[Take],
     path: str | Path,
     layers: Iterable[int | str] | None = None,
@@ -117,7 +117,7 @@ def record(
     They join the takes that the file holds, and replace any with the same id. `final` also stores the
     last block's output after the final norm.
     """
-    autoregressive(model)
+    model = autoregressive(model)
     takes = [checked_take(take) for take in (takes if isinstance(takes, Iterable) else [takes])]
     for take_id, count in Counter(take.id for take in takes).items():
         if count > 1 or not isinstance(take_id, str) or not take_id:

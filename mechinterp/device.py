@@ -8,8 +8,8 @@ import psutil
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mechinterp.accel.switch import fast_paths_are_on
 from mechinterp.errors import UserError, unknown
+from mechinterp.switch import fast_paths_are_on
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 

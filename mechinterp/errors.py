@@ -9,9 +9,6 @@ if TYPE_CHECKING:
     from pydantic import ValidationError
 
 
-METHODS = ("default", "paper")
-
-
 class UserError(ValueError):
     """A mistake the user can fix. The command line prints the message and exits with status 2."""
 
@@ -26,10 +23,10 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     return UserError(f"Unknown {kind} {name!r}. Choose from: {shown}.")
 
 
-def invalid(error: "ValidationError", known: Iterable[str]) -> UserError:
+def invalid(error: "ValidationError", known: Iterable[str], table: str = "") -> UserError:
     """The first fault that pydantic found in some settings, in one line."""
     fault = error.errors()[0]
-    name = ".".join(str(part) for part in fault["loc"] if isinstance(part, str))
+    name = ".".join(str(part) for part in (table, *fault["loc"]) if part and isinstance(part, str))
     if fault["type"] == "extra_forbidden":
         return unknown("setting", str(fault["loc"][-1]), known)
     if fault["type"] == "missing":
@@ -37,11 +34,6 @@ def invalid(error: "ValidationError", known: Iterable[str]) -> UserError:
     if fault["type"] == "value_error":
         return UserError(str(fault["ctx"]["error"]))
     return UserError(f"Setting {name!r} cannot be {reprlib.repr(fault['input'])}. {fault['msg']}.")
-
-
-def require_method(method: str) -> None:
-    if method not in METHODS:
-        raise unknown("method", method, METHODS)
 
 
 def out_of_memory(name: str) -> UserError:

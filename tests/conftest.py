@@ -4,7 +4,7 @@ from huggingface_hub import constants
 
 import mechinterp as mi
 from mechinterp.judge import SMALL_JUDGE
-from mechinterp.judge.hearing import load_judge
+from mechinterp.judge.loading import load_judge
 from tests import released, tiny
 from tests.runs import SMALL, write_study
 

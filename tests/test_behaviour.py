@@ -1,15 +1,15 @@
 import numpy as np
 import pandas as pd
 import pytest
+from mechinterp.analysis.gate import gate
+from mechinterp.study.likelihood import cross_entropies
 
 import mechinterp as mi
 from mechinterp.analysis import horizon, period
 from mechinterp.analysis.behavior import behavior
 from mechinterp.analysis.decoding import decoding
-from mechinterp.analysis.gate import gate
-from mechinterp.experiments.likelihood import likelihood
 from mechinterp.analysis.selection import flagged
-from mechinterp.study.likelihood import cross_entropies
+from mechinterp.experiments.likelihood import likelihood
 from tests.synthetic import WORD_ITEMS, table, take, with_rates, within_nominal
 
 LADDER = np.array([6.0, 8, 12, 16, 24, 32])

@@ -15,10 +15,10 @@ import mechinterp as mi
 from mechinterp.backbones import registry
 from mechinterp.cli.app import app
 from mechinterp.flow.settings import Architecture, Training
-from mechinterp.judge import SMALL_JUDGE
-from mechinterp.run import pipeline
 from mechinterp.flow.training import recipe
-from mechinterp.run.settings import Study
+from mechinterp.judge import SMALL_JUDGE
+from mechinterp.runs import pipeline
+from mechinterp.runs.settings import Study
 from tests import released, tiny
 from tests.runs import write_flow_recipe
 

@@ -14,13 +14,13 @@ from huggingface_hub import constants
 
 import mechinterp as mi
 from mechinterp.backbones import needs
-from mechinterp.flow import f5
 from mechinterp.backbones.cosyvoice.adapter import CosyVoice2Backbone
 from mechinterp.backbones.cosyvoice.recipe import Recipe
 from mechinterp.backbones.llasa import LlasaBackbone
 from mechinterp.backbones.registry import PRESETS
 from mechinterp.backbones.voice import DEFAULT_TEXT
 from mechinterp.engine.sampler import Sampler
+from mechinterp.flow import f5
 from mechinterp.judge.counts import units_among
 from mechinterp.judge.normalise import words_of
 from mechinterp.stimuli import SETS

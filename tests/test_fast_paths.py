@@ -6,12 +6,12 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import mechinterp as mi
+from mechinterp import recording
 from mechinterp.analysis.rank import effective_ranks
 from mechinterp.engine import decode, graphs, teacher
 from mechinterp.engine.padded import PaddedContext
 from mechinterp.engine.slots import SlotContext
 from mechinterp.judge import ctc, pool
-from mechinterp import recording
 from tests import released, tiny
 from tests.conftest import DEVICES
 from tests.test_generate import before_each_step

@@ -19,8 +19,8 @@ from huggingface_hub import constants
 
 import mechinterp as mi
 from mechinterp.judge.ctc import CtcRecogniser
+from mechinterp.runs import pipeline
 from mechinterp.store.tables import MAX_FILE_BYTES
-from mechinterp.run import pipeline
 from tests.runs import SMALL, assert_same_run, no_room_past, start, work_files, write_flow_recipe
 
 

@@ -13,20 +13,20 @@ import transformers as tf
 from safetensors.torch import load_file
 
 import mechinterp as mi
-from mechinterp.flow.evaluation.scores import flow_scores
-from mechinterp.flow.training.objective import FlowLoss
-from mechinterp.flow.training.optimiser import Optimiser
-from mechinterp.flow.sampler import sample
-from mechinterp.flow.symbols import Symbols
-from mechinterp.judge import SMALL_JUDGE
-from mechinterp.judge.normalise import benchmark_error_rate
-from mechinterp.flow.evaluation.quality.similarity import Similarity
-from mechinterp.flow.evaluation.quality.utmos import Utmos
-from mechinterp.flow.training.corpus import read_corpus
-from mechinterp.flow.evaluation.sentence_lists import read_sentence_list
 from mechinterp.flow.evaluation import diagnose as diagnosis
 from mechinterp.flow.evaluation import scoring
+from mechinterp.flow.evaluation.quality.similarity import Similarity
+from mechinterp.flow.evaluation.quality.utmos import Utmos
+from mechinterp.flow.evaluation.scores import flow_scores
+from mechinterp.flow.evaluation.sentence_lists import read_sentence_list
+from mechinterp.flow.sampler import sample
+from mechinterp.flow.symbols import Symbols
+from mechinterp.flow.training.corpus import read_corpus
+from mechinterp.flow.training.objective import FlowLoss
+from mechinterp.flow.training.optimiser import Optimiser
 from mechinterp.flow.training.recipe import Recipe
+from mechinterp.judge import SMALL_JUDGE
+from mechinterp.judge.normalise import benchmark_error_rate
 from tests import released, tiny
 from tests.runs import FLOW_WORDS, write_flow_recipe
 

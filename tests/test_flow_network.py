@@ -8,9 +8,9 @@ from mechinterp.accel import linear
 from mechinterp.flow import dit
 from mechinterp.flow.dit import DiT
 from mechinterp.flow.layouts import PRESETS, layout_of
-from mechinterp.flow.training.objective import Batch, FlowLoss
 from mechinterp.flow.sampler import Utterance, both_branches, flow_times, sample
 from mechinterp.flow.settings import Architecture, Training
+from mechinterp.flow.training.objective import Batch, FlowLoss
 from mechinterp.sampling import Euler
 from tests import released
 from tests.conftest import DEVICES

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import mechinterp as mi
-from mechinterp.experiments.jacobian.verdict import contraction, period_of, plan_windows
 from mechinterp.accel import linear
-from mechinterp.engine.jacobian import RepetitionMap, differentiable
+from mechinterp.engine.jacobian import Jacobian, differentiable
 from mechinterp.engine.spectrum import lanczos, power_iteration, solve
+from mechinterp.experiments.jacobian.verdict import jacobian_result, period_of, plan_windows
 from tests import tiny
 from tests.conftest import DEVICES
 from tests.synthetic import WORD_ITEMS, table, take, unequal_lengths, within_nominal
@@ -73,7 +73,7 @@ def test_finite_differences_match_the_products(llama):
         torch.randn(zero[:-1].numel(), generator=torch.Generator().manual_seed(0)), dim=0
     )
     with differentiable(llama):
-        ours = RepetitionMap(llama, TAKE).linearise([0], 12).forward(0, v[None])[0].double()
+        ours = Jacobian(llama, TAKE).linearise([0], 12).forward(0, v[None])[0].double()
     direction = torch.cat([v.view_as(zero[:-1]), zero[:1]])
     for step in (0.3, 1):
         theirs = ((function(step * direction) - function(-step * direction)) / (2 * step))[1:].ravel()
@@ -100,7 +100,7 @@ def test_both_solvers_recover_a_known_matrix():
 def test_anchors_measured_together_give_what_each_gives_alone(checkpoints, family, device):
     model, anchors, tops = mi.load(checkpoints[family], device, "float32"), [0, 7, 18], [1, 3, 2]
     with differentiable(model):
-        together = RepetitionMap(model, TAKE).linearise(anchors, 3).spectra(0, tops, tolerance=3e-3)
+        together = Jacobian(model, TAKE).linearise(anchors, 3).spectra(0, tops, tolerance=3e-3)
     for anchor, top, spectrum in zip(anchors, tops, together, strict=True):
         np.testing.assert_allclose(
             spectrum.values, mi.map_singular_values(model, TAKE, anchor, 3, top), rtol=1e-3
@@ -166,7 +166,7 @@ def test_the_verdict(repeated, control, verdict, method):
     rng = np.random.default_rng(0)
     plan = plan_windows(takes_with_lengths(rng), method, headline_only=True)
     q = np.where(plan.family == "word_rep", repeated, control) * rng.lognormal(0, 0.2, len(plan))
-    assert contraction(plan.assign(q=q, converged=True), method).summary["verdict"] == verdict
+    assert jacobian_result(plan.assign(q=q, converged=True), method).summary["verdict"] == verdict
 
 
 def test_q_that_only_grows_with_its_window_shows_no_difference_between_arms():
@@ -176,7 +176,7 @@ def test_q_that_only_grows_with_its_window_shows_no_difference_between_arms():
         plan = plan_windows(takes, "default", headline_only=True)
         by_template = rng.lognormal(0, 0.1, 12)[plan.groupby(["template", "family"]).ngroup()]
         q = 0.05 * plan.lag_frames * by_template * rng.lognormal(0, 0.1, len(plan))
-        alarms += contraction(plan.assign(q=q, converged=True)).summary["p_value"] < 0.05
+        alarms += jacobian_result(plan.assign(q=q, converged=True)).summary["p_value"] < 0.05
     assert within_nominal(alarms, trials)
     papers = plan_windows(takes, "paper", headline_only=True)
     assert (

@@ -12,7 +12,8 @@ import mechinterp as mi
 from mechinterp.judge import SMALL_JUDGE, ctc
 from mechinterp.judge.by_sound import Alphabet, spot_words
 from mechinterp.judge.counts import count_units
-from mechinterp.judge.hearing import hear, load_judge, spectral_flatness
+from mechinterp.judge.hearing import hear, spectral_flatness
+from mechinterp.judge.loading import load_judge
 from mechinterp.stimuli.item import Carrier
 from mechinterp.store.audio import read_clip
 from tests.synthetic import ITEMS
@@ -80,7 +81,7 @@ def test_posteriors_and_transcript_equal_stock_transformers(judge, say):
 
 
 def test_each_copy_has_its_time(judge, say):
-    words = hear(judge, say(["very"] * 5, pause=2), 16_000, ITEMS["wr_very_t1_k06"])["words"]
+    words = hear(judge, say(["very"] * 5, pause=2), 16_000, ITEMS["wr_very_t1_k06"]).words
     each = len(say(["very"], pause=2)) / 16_000
     assert [(w.word, w.start_s // each, w.end_s // each) for w in words] == [("very", i, i) for i in range(5)]
     assert all(a.start_s < a.end_s < b.start_s for a, b in pairwise(words))
@@ -174,7 +175,7 @@ def test_the_papers_chunks_give_a_transcript_alone(judge, say):
 def test_whisper_transcribes_short_and_long_clips(say):
     whisper, item = load_judge("openai/whisper-tiny"), ITEMS["wr_far_t3_k01"]
     start, end = say(["walked", "across", "the", "forest"]), say(["after", "the", "long", "journey"])
-    assert "forest" in hear(whisper, start, 16_000, item)["transcript"].lower()
+    assert "forest" in hear(whisper, start, 16_000, item).transcript.lower()
     assert (
         "journey"
         in hear(whisper, np.concatenate([start, np.zeros(16_000 * 29, "f"), end]), 16_000, item)[
@@ -258,7 +259,7 @@ def test_level_offset_and_silence_change_no_word(judge, clean, gain, offset, bef
 
 def test_soft_speech_after_a_long_pause_is_heard_in_its_place(judge, clean):
     audio = np.concatenate([clean[0], hiss(30, 1e-4), 0.1 * clean[0]])
-    words = hear(judge, audio, 16_000, ITEMS["wr_very_t1_k03"])["words"]
+    words = hear(judge, audio, 16_000, ITEMS["wr_very_t1_k03"]).words
     once = np.array([word.start_s for word in clean[1]["words"] if word.word == "very"])
     expected = [*once, *(once + 30 + clean[1]["duration_s"])]
     assert [word.start_s for word in words if word.word == "very"] == pytest.approx(expected, abs=0.07)

@@ -6,15 +6,15 @@ import pytest
 from scipy import stats
 
 import mechinterp as mi
-from mechinterp.experiments.patching.verdict import patch_verdict
-from mechinterp.experiments.patching.positive_control import carrier_effect
-from mechinterp.analysis.thresholds import Thresholds
 from mechinterp.backbones import registry
-from mechinterp.stats.intervals import bootstrap_median
-from mechinterp.run import paired as bench
 from mechinterp.experiments.patching import procedure as patching
-from mechinterp.run import pipeline
 from mechinterp.experiments.patching.design import Design
+from mechinterp.experiments.patching.positive_control import carrier_effect
+from mechinterp.experiments.patching.settings import Thresholds
+from mechinterp.experiments.patching.verdict import patch_verdict
+from mechinterp.runs import paired as bench
+from mechinterp.runs import pipeline
+from mechinterp.stats.intervals import bootstrap_median
 from tests import counter
 
 SMALL = {"frames": [0, counter.FRAMES], "seeds": [0], "doses": [1, 2]}

@@ -2,12 +2,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from mechinterp.analysis.panel_inside import panel_inside
 from scipy import linalg, stats
 
 import mechinterp as mi
-from mechinterp.experiments.rank import capacity, rank_layers, whole_take_gain
-from mechinterp.analysis.panel_inside import panel_inside
 from mechinterp.analysis.result import Result
+from mechinterp.experiments.rank import capacity, rank_layers, whole_take_gain
 from tests.synthetic import NULLS, Stored, null_states, table, take, unequal_lengths, within_nominal
 
 ITEMS = mi.items(families=["word_rep", "control_word"], counts=[2, 4, 8, 16, 32])

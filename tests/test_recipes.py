@@ -7,7 +7,7 @@ import soundfile
 
 import mechinterp as mi
 from mechinterp.backbones.registry import PRESETS, resolve
-from mechinterp.run.settings import Study
+from mechinterp.runs.settings import Study
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"seeds": [0], "templates": ["t3"], "counts": [16]}

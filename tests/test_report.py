@@ -16,9 +16,9 @@ from mechinterp.analysis.result import Result
 from mechinterp.report.page import report_page
 from mechinterp.report.sections import SECTIONS
 from mechinterp.report.style import ARM_STYLES, WIDTHS, as_image
+from mechinterp.runs.stages.report import published_for
+from mechinterp.runs.stages.take_browser import browsable_takes
 from mechinterp.store.tables import as_csv
-from mechinterp.run.stages.take_browser import browsable_takes
-from mechinterp.run.stages.report import published_for
 from tests import synthetic
 from tests.runs import QUIET_CHROMIUM
 

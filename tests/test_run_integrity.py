@@ -11,8 +11,8 @@ import pytest
 import soundfile
 
 import mechinterp as mi
-from mechinterp.accel.switch import fast_paths_are_on
-from mechinterp.run.stages import synthesize as synthesis
+from mechinterp.runs.stages import synthesize as synthesis
+from mechinterp.switch import fast_paths_are_on
 from tests import released, tiny
 from tests.runs import SMALL, assert_consistent, assert_same_run, work_files, write_flow_recipe, write_study
 

@@ -8,9 +8,9 @@ import pytest
 
 import mechinterp as mi
 from mechinterp.judge import SMALL_JUDGE
+from mechinterp.runs.settings import Study
+from mechinterp.runs.stages import synthesize as synthesis
 from mechinterp.store.tables import as_csv
-from mechinterp.run.stages import synthesize as synthesis
-from mechinterp.run.settings import Study
 from tests import tiny
 from tests.runs import SMALL, assert_same_run, work_files, write_study
 

@@ -6,15 +6,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mechinterp as mi
+from mechinterp.accel import fused_blocks, linear
+from mechinterp.accel import wav2vec2 as fast_wav2vec2
 from mechinterp.backbones import depth
-from mechinterp.accel import fused_blocks
-from mechinterp.accel import linear
-from mechinterp.accel.switch import fast_paths
 from mechinterp.engine import attention, cache, graphs, packing, slots, teacher
 from mechinterp.flow import dit
 from mechinterp.judge import ctc, pool
-from mechinterp.accel import wav2vec2 as fast_wav2vec2
 from mechinterp.sampling import Euler
+from mechinterp.switch import fast_paths
 from tests import released, tiny
 
 TEXTS = ["Once upon a time", "Once upon a hill", "x"]

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 import mechinterp as mi
-from mechinterp.run.stages.analyze import analyze
-from mechinterp.run.shards import Shard
-from mechinterp.run.stages.synthesize import synthesize
+from mechinterp.runs.shards import Shard
+from mechinterp.runs.stages.analyze import analyze
+from mechinterp.runs.stages.synthesize import synthesize
 from tests.runs import SMALL, assert_same_run, start, work_files, write_study
 
 

@@ -17,10 +17,10 @@ from torch.nn import functional
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from mechinterp.accel.agreement import relative_error
-from mechinterp.device import free_bytes
-from mechinterp.accel.switch import fast_paths_are_on
 from mechinterp.accel.linear import fast_linear, joined_linear
 from mechinterp.accel.overrides import is_altered, replacing_forwards
+from mechinterp.device import free_bytes
+from mechinterp.switch import fast_paths_are_on
 
 _FAMILIES = ("Llama", "Qwen2", "Qwen3", "Csm")
 _PARTS = {

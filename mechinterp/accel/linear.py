@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from transformers.pytorch_utils import Conv1D
 
-from mechinterp.device import free_bytes
-from mechinterp.accel.switch import fast_paths_are_on
 from mechinterp.accel.overrides import replacing_forwards
+from mechinterp.device import free_bytes
+from mechinterp.switch import fast_paths_are_on
 
 # Below this many weights, oneDNN's call overhead outweighs its faster kernel.
 MIN_WEIGHTS = 100_000

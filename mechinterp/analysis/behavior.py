@@ -11,14 +11,15 @@ from mechinterp.analysis.selection import (
     MIN_K,
     baseline,
     counted,
+    main_sets,
     never_cycled_arms,
     unheard_words,
     unpaired_items,
     word_arms,
 )
-from mechinterp.errors import METHODS
+from mechinterp.method import METHODS, PAPER, Method
 
-_ARMS = {
+_FURTHER_SETS = {
     "extension": horizon.extension,
     "period": period.period_ladder,
     "shuffled": period.shuffled,
@@ -37,19 +38,20 @@ def gap_verdict(low: float, high: float) -> str:
 def gap_table(takes: pd.DataFrame) -> pd.DataFrame:
     """The gap against each kind of control, by our default and by the paper's method."""
     table = []
-    for method in METHODS:
+    for method in METHODS.values():
         rows = counted(takes, method)
         arms = {"cycled": word_arms(takes).pipe(counted, method)}
         if (takes["set"] == "never-cycled").any():
             arms["never-cycled"] = never_cycled_arms(rows)
-        if {"core", "custom"} <= set(takes["set"]):
-            arms["custom"] = word_arms(rows, set_name="custom")
-        table += [{"method": method, "control": name, **gap_row(part, method)} for name, part in arms.items()]
+        arms |= {name: word_arms(rows, set_name=name) for name in main_sets(takes)[1:]}
+        table += [
+            {"method": method.name, "control": name, **gap_row(part, method)} for name, part in arms.items()
+        ]
     return pd.DataFrame(table)
 
 
-def further_measures(takes: pd.DataFrame, method: str) -> Result:
-    """What a run and a panel both report: exclusions, horizons, further arms and ablations."""
+def further_measures(takes: pd.DataFrame, method: Method) -> Result:
+    """What a run and a panel both report: exclusions, horizons, further sets and conditions."""
     rows = baseline(takes)
     tables = {
         "exclusions": exclusion_table(takes, method),
@@ -59,7 +61,7 @@ def further_measures(takes: pd.DataFrame, method: str) -> Result:
         "horizon": horizon.horizon_fits(rows, method),
     }
     result = Result({name: table for name, table in tables.items() if len(table)})
-    for name, analysis in _ARMS.items():
+    for name, analysis in _FURTHER_SETS.items():
         if (rows["set"] == name).any():
             result.add(name, analysis(rows, method))
     if len(rows) < len(takes):
@@ -67,17 +69,17 @@ def further_measures(takes: pd.DataFrame, method: str) -> Result:
     return result
 
 
-def rate_table(takes: pd.DataFrame, method: str) -> pd.DataFrame:
+def rate_table(takes: pd.DataFrame, method: Method) -> pd.DataFrame:
     by = ["model", "condition", "set", "family", "k"]
-    paper = exact_rates(counted(takes, "paper"), by)[[*by, "rate"]].rename(columns={"rate": "paper_rate"})
+    paper = exact_rates(counted(takes, PAPER), by)[[*by, "rate"]].rename(columns={"rate": "paper_rate"})
     return exact_rates(counted(takes, method), by).merge(paper, how="left")
 
 
-def behavior(takes: pd.DataFrame, method: str) -> Result:
+def behavior(takes: pd.DataFrame, method: Method) -> Result:
     """`takes` is a table from `selection.flagged`."""
     rows = baseline(takes)
     gaps = gap_table(rows)
-    headline = gaps[gaps.method == method].iloc[0].to_dict()
+    headline = gaps[gaps.method == method.name].iloc[0].to_dict()
     summary = headline | {
         "min_k": MIN_K,
         "paper_gap": gaps[gaps.method == "paper"].gap.iloc[0],
@@ -90,6 +92,5 @@ def behavior(takes: pd.DataFrame, method: str) -> Result:
         "unscorable_templates": sorted(set(rows.template[rows.unscorable])),
         "words_missing_from_transcripts": sorted(unheard_words(rows)),
     }
-    further = further_measures(takes, method)
-    tables = {"behavior": rate_table(takes, method), "gaps": gaps} | further.tables
-    return Result(tables, {"behavior": summary} | further.summary)
+    tables = {"behavior": rate_table(takes, method), "gaps": gaps}
+    return Result(tables, {"behavior": summary}) | further_measures(takes, method)

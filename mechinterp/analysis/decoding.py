@@ -1,4 +1,4 @@
-"""Does a change of decoding close the gap? Each condition stands alone."""
+"""Does a condition close the gap? Each stands alone."""
 
 import numpy as np
 import pandas as pd
@@ -6,6 +6,7 @@ import pandas as pd
 from mechinterp.analysis.gaps import gap_row
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.selection import counted, word_arms
+from mechinterp.method import Method
 from mechinterp.stimuli import CONTROL, REPEATED
 
 _MIN_CONTROL_RATE = 0.5
@@ -34,7 +35,7 @@ def _verdict(row: dict, condition: str) -> str:
     return "the gap remains" if row["low"] > 0 else "the gap reverses" if row["high"] < 0 else "no gap shown"
 
 
-def decoding(takes: pd.DataFrame, method: str) -> Result:
+def decoding(takes: pd.DataFrame, method: Method) -> Result:
     table = []
     for (model, condition), rows in word_arms(takes).groupby(["model", "condition"]):
         row = {

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mechinterp.method import Method
 from mechinterp.stats.intervals import Estimate, clustered, newcombe, wilson
 from mechinterp.stimuli import CONTROL
 
@@ -44,7 +45,7 @@ def aggregated_gap(
     return float(np.mean([np.mean(group) for group in gaps.values()]))
 
 
-def gap_estimate(rows: pd.DataFrame, method: str) -> Estimate:
+def gap_estimate(rows: pd.DataFrame, method: Method) -> Estimate:
     """The pooled gap in exact rate, with an interval that allows for differences among templates."""
     is_control = rows.family == CONTROL
     if is_control.all() or not is_control.any():
@@ -52,14 +53,14 @@ def gap_estimate(rows: pd.DataFrame, method: str) -> Estimate:
     estimate = clustered(
         rows[["template", "family", "exact"]], "template", exact_gap, method, _TEMPLATE_DRAWS
     )
-    if method == "paper" or estimate.reason:
+    if method.bootstraps or estimate.reason:
         return estimate
     # Templates that happen to agree must not shrink the interval below plain sampling noise.
     floor = newcombe(rows.exact[is_control], rows.exact[~is_control])
     return estimate.covering(floor.mapped(lambda x: 100 * x)).mapped(lambda x: np.clip(x, -100, 100))
 
 
-def gap_row(rows: pd.DataFrame, method: str) -> dict[str, Any]:
+def gap_row(rows: pd.DataFrame, method: Method) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     for arm, exact in (
         ("control", rows.exact[rows.family == CONTROL]),

@@ -6,6 +6,7 @@ from jaxtyping import Float
 
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.selection import ARMS, MIN_K, counted, main_set, word_arms
+from mechinterp.method import DEFAULT, Method
 from mechinterp.stimuli import CONTROL, REPEATED
 
 _MIN_COUNTS = 4
@@ -13,18 +14,18 @@ NO_HORIZON = "no horizon found"
 Ladder = Float[np.ndarray, " k"]
 
 
-def k_star(takes: pd.DataFrame, method: str) -> pd.DataFrame:
+def k_star(takes: pd.DataFrame, method: Method) -> pd.DataFrame:
     """The largest k that a model gets right more than half of the time, without exclusions.
 
     The paper reads the `correct` label and may skip over failures. Our default reads `exact` and
     stops at the first k that fails.
     """
     rows = takes[(takes["set"] == main_set(takes)) & takes.family.isin([REPEATED, "sentence_rep"])]
-    rows = rows.assign(right=rows.outcome == "correct" if method == "paper" else rows.exact)
+    rows = rows.assign(right=rows.outcome == "correct" if method.labels_read_duration else rows.exact)
     table = []
     for (model, family), group in rows.groupby(["model", "family"]):
         passes = group.groupby("k").right.mean() > 0.5
-        if method != "paper":
+        if not method.k_star_skips_failures:
             passes = passes.cummin()
         best = max(passes.index[passes], default=0)
         frames = group.frames[group.k == best].astype(float).dropna()
@@ -46,7 +47,7 @@ def soft_horizon(k: Ladder, count: Ladder, grid: np.ndarray) -> tuple[float, flo
     return float(grid[errors.argmin()]), float(errors.min())
 
 
-def horizon_fit(k: Ladder, count: Ladder, method: str = "default") -> dict[str, float | str]:
+def horizon_fit(k: Ladder, count: Ladder, method: Method = DEFAULT) -> dict[str, float | str]:
     """Constant, proportional and soft-horizon fits to the median count at each k."""
     if len(k) < _MIN_COUNTS:
         return {"verdict": f"needs {_MIN_COUNTS} counts from {MIN_K} up, and there are {len(k)}"}
@@ -59,7 +60,7 @@ def horizon_fit(k: Ladder, count: Ladder, method: str = "default") -> dict[str, 
         "soft horizon": soft_error,
     }
     verdict = min(errors, key=errors.__getitem__)
-    if method != "paper" and horizon == grid[-1]:  # the edge of the search is not an estimate
+    if not method.edge_horizon and horizon == grid[-1]:  # the edge of the search is not an estimate
         horizon, verdict = np.nan, verdict.replace("soft horizon", NO_HORIZON)
     named = {f"{name.replace(' ', '_')}_error": error for name, error in errors.items()}
     return {
@@ -88,7 +89,7 @@ def _medians(rows: pd.DataFrame) -> tuple[Ladder, Ladder]:
     return medians.index.to_numpy(float), medians.to_numpy(float)
 
 
-def horizon_fits(takes: pd.DataFrame, method: str) -> pd.DataFrame:
+def horizon_fits(takes: pd.DataFrame, method: Method) -> pd.DataFrame:
     groups = word_arms(counted(takes, method)).groupby(["model", "family"])
     return pd.DataFrame(
         {"model": model, "family": family, **horizon_fit(*_medians(rows), method)}
@@ -96,7 +97,7 @@ def horizon_fits(takes: pd.DataFrame, method: str) -> pd.DataFrame:
     )
 
 
-def extension(takes: pd.DataFrame, method: str) -> Result:
+def extension(takes: pd.DataFrame, method: Method) -> Result:
     """Each arm's soft horizon over both ladders, on the carriers and checkpoints that have both."""
     rows = counted(takes, method)
     long = word_arms(rows, set_name="extension")
@@ -108,7 +109,7 @@ def extension(takes: pd.DataFrame, method: str) -> Result:
         if len(k) < _MIN_COUNTS or not (long.family == family).any():
             return Result.missing(f"each arm needs extension takes, and {_MIN_COUNTS} counts in all")
         horizon = soft_horizon(k, count, grid)[0]
-        horizons[family] = np.nan if method != "paper" and horizon == grid[-1] else horizon
+        horizons[family] = np.nan if not method.edge_horizon and horizon == grid[-1] else horizon
         table.append(
             pd.DataFrame(
                 {

@@ -10,6 +10,7 @@ from mechinterp.analysis.gaps import exact_gap, exact_rates, gap_row
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.selection import baseline, counted, unpaired_items, word_arms
 from mechinterp.analysis.specification import curve_summary, specification_curve
+from mechinterp.method import DEFAULT, PAPER, Method
 from mechinterp.stats import intervals, regression
 from mechinterp.stats.intervals import Estimate
 from mechinterp.stats.tests import sign_test
@@ -19,13 +20,13 @@ _DRAWS = 20_000
 _UNIT_NAMES = {"model": "checkpoints", "architecture": "architectures"}
 
 
-def checkpoint_table(takes: pd.DataFrame, method: str) -> pd.DataFrame:
+def checkpoint_table(takes: pd.DataFrame, method: Method) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "model": model,
             "architecture": architecture,
             **gap_row(counted(rows, method), method),
-            "paper_gap": exact_gap(counted(rows, "paper")),
+            "paper_gap": exact_gap(counted(rows, PAPER)),
         }
         for (architecture, model), rows in word_arms(takes).groupby(["architecture", "model"])
     )
@@ -101,7 +102,7 @@ def _hierarchical(checkpoints: pd.DataFrame) -> Result:
     return Result({"hierarchical": table}, {"verdict": verdict})
 
 
-def _headline(rows: pd.DataFrame, checkpoints: pd.DataFrame, six: pd.DataFrame, method: str) -> dict:
+def _headline(rows: pd.DataFrame, checkpoints: pd.DataFrame, six: pd.DataFrame, method: Method) -> dict:
     mean = intervals.bootstrap_mean(checkpoints.gap)
     # Every interval rests on few clusters, which can agree by chance, so lead with the widest.
     pooled = gap_row(rows, method)
@@ -124,7 +125,7 @@ def _headline(rows: pd.DataFrame, checkpoints: pd.DataFrame, six: pd.DataFrame, 
     }
 
 
-def panel(takes: pd.DataFrame, method: str = "default", bayes: bool = True) -> Result:
+def panel(takes: pd.DataFrame, method: Method = DEFAULT, bayes: bool = True) -> Result:
     """`takes` is a table from `selection.flagged`. Ablations are shown apart and never pooled."""
     plain = baseline(takes)
     checkpoints = checkpoint_table(plain, method)
@@ -156,5 +157,4 @@ def panel(takes: pd.DataFrame, method: str = "default", bayes: bool = True) -> R
         result.add(
             "panel", Result.missing("no checkpoint has usable repeated takes and cycled controls at k >= 6")
         )
-    further = further_measures(takes, method)
-    return Result(result.tables | further.tables, result.summary | further.summary)
+    return result | further_measures(takes, method)

@@ -11,6 +11,7 @@ from mechinterp.analysis.gaps import exact_rates
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.scoring_rules import under_each_rule
 from mechinterp.analysis.selection import counted
+from mechinterp.method import Method
 from mechinterp.stats.intervals import Estimate, clustered
 from mechinterp.stimuli.further import SHUFFLED_K
 
@@ -27,7 +28,7 @@ def mean_rate(rows: pd.DataFrame, chosen: Any, unit: str = "model") -> float:
     return 100 * float((np.bincount(units, rows.exact.to_numpy()[chosen]) / np.bincount(units)).mean())
 
 
-def _difference(rows: pd.DataFrame, column: str, upper: Any, lower: Any, method: str) -> Estimate:
+def _difference(rows: pd.DataFrame, column: str, upper: Any, lower: Any, method: Method) -> Estimate:
     def statistic(sample: pd.DataFrame) -> float:
         return mean_rate(sample, sample[column] == upper) - mean_rate(sample, sample[column] == lower)
 
@@ -35,9 +36,9 @@ def _difference(rows: pd.DataFrame, column: str, upper: Any, lower: Any, method:
     return clustered(rows, "template", statistic, method, _DRAWS)
 
 
-def _why_no_ratio(deficit: Estimate, method: str) -> str:
+def _why_no_ratio(deficit: Estimate, method: Method) -> str:
     """A ratio over a deficit that may be zero is noise, so our default wants its interval clear."""
-    least = deficit.value if method == "paper" else deficit.low
+    least = deficit.value if method.bare_ratios else deficit.low
     if np.isnan(least):
         return f"not estimated ({deficit.reason})"
     return "" if least > 0 else "no deficit to explain"
@@ -66,7 +67,7 @@ def odd_period_verdict(rate: dict[int, float]) -> str:
     return "inconclusive"
 
 
-def period_ladder(takes: pd.DataFrame, method: str) -> Result:
+def period_ladder(takes: pd.DataFrame, method: Method) -> Result:
     takes = takes[takes["set"] == "period"]
     rows = counted(takes, method)
     rows = rows.assign(rung=np.where(rows.period == rows.k, "k", rows.period.astype(str)))
@@ -104,7 +105,7 @@ def period_ladder(takes: pd.DataFrame, method: str) -> Result:
 
 
 def _recovery(
-    base: pd.DataFrame, variant: pd.DataFrame, ceiling: pd.DataFrame, method: str
+    base: pd.DataFrame, variant: pd.DataFrame, ceiling: pd.DataFrame, method: Method
 ) -> dict[str, Any]:
     """R = (E(variant) - E(base)) / (E(ceiling) - E(base))."""
     parts = {"base": base, "variant": variant, "ceiling": ceiling}
@@ -122,7 +123,7 @@ def _with_verdicts(name: str, table: list[dict[str, Any]], label: Callable[[dict
     return Result({name: pd.DataFrame(table)}, {"verdict": verdict})
 
 
-def punctuation(takes: pd.DataFrame, method: str) -> Result:
+def punctuation(takes: pd.DataFrame, method: Method) -> Result:
     rows = counted(takes, method)
     marked = rows[rows["set"] == "punctuation"]
     ceiling = rows[(rows["set"] == "period") & (rows.period == _CEILING)]
@@ -134,7 +135,7 @@ def punctuation(takes: pd.DataFrame, method: str) -> Result:
     return _with_verdicts("punctuation", table, lambda row: row["variant"])
 
 
-def shuffled(takes: pd.DataFrame, method: str) -> Result:
+def shuffled(takes: pd.DataFrame, method: Method) -> Result:
     rows = counted(takes[takes["set"] == "shuffled"], method)
     ordered, mixed = rows[rows.variant == "z"], rows[rows.variant != "z"]
     ceiling = ordered[ordered.period == _CEILING]

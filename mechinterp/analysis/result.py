@@ -17,8 +17,12 @@ class Result:
         return cls(summary={"verdict": "not estimated", "reason": reason})
 
     def add(self, name: str, part: "Result") -> None:
+        """A part with a verdict becomes the section `name`. Any other already has sections."""
         self.tables |= {key: table for key, table in part.tables.items() if len(table)}
-        self.summary[name] = part.summary
+        self.summary |= {name: part.summary} if "verdict" in part.summary else part.summary
+
+    def __or__(self, other: "Result") -> "Result":
+        return Result(self.tables | other.tables, self.summary | other.summary)
 
     def _repr_html_(self) -> str:
         parts = {"": self.summary} if "verdict" in self.summary else self.summary

@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 from scipy.special import stdtr
 
 from mechinterp.arrays import as_array
-from mechinterp.errors import UserError, require_method
+from mechinterp.errors import UserError
+from mechinterp.method import Method, method_of
 from mechinterp.stats import ridge
 
 MIN_ITEMS, MIN_GROUPS, MIN_TRAINING_ITEMS = 8, 3, 6
@@ -150,7 +151,7 @@ def probe(
     target: ArrayLike,
     groups: Any,
     lengths: ArrayLike | None = None,
-    method: str = "default",
+    method: str | Method = "default",
     permutations: int = 1000,
 ) -> ProbeResult:
     """Ridge regression of `target` on [item, layer, width] features, leaving one group out.
@@ -161,7 +162,7 @@ def probe(
     `method="paper"` uses alpha = 1,
     chooses the layer on the test folds, and has no p-value.
     """
-    require_method(method)
+    method = method_of(method)
     x = as_array(features, "features", "item layer width")
     y = as_array(target, "target", "item").astype(float)
     sizes = None
@@ -177,7 +178,7 @@ def probe(
         return ProbeResult(reason=reason)
 
     p_value, rival = np.nan, np.full_like(y, np.nan)
-    if method == "paper":
+    if method.layer_chosen_on_test:
         residuals, layer, by_layer = _best_on_test(_grams(x), folds, y, alpha=1.0)
         if sizes is not None:  # a vanishing alpha is ordinary least squares
             rival = _best_on_test(_grams(np.log(sizes)[:, None]), folds, y, 1e-7)[0][:, 0]

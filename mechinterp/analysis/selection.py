@@ -6,7 +6,8 @@ from collections.abc import Collection
 import pandas as pd
 
 from mechinterp.judge.normalise import paper_words_of, words_of
-from mechinterp.stimuli import CONTROL, REPEATED
+from mechinterp.method import Method
+from mechinterp.stimuli import CONTROL, REPEATED, set_called
 
 MIN_K = 6  # gaps are measured from here up
 ARMS = {"repeated": REPEATED, "control": CONTROL}
@@ -50,23 +51,22 @@ def flagged(takes: pd.DataFrame, deaf_to: Collection[str] = ()) -> pd.DataFrame:
     )
 
 
-def counted(takes: pd.DataFrame, method: str, keep: Collection[str] | None = None) -> pd.DataFrame:
-    """The flagged takes that `method` keeps, with its own `count` and `exact`.
-
-    `keep` names the exclusions to lift. The paper lifts none, and our default all three.
-    """
-    if method == "paper":
+def counted(takes: pd.DataFrame, method: Method, keep: Collection[str] | None = None) -> pd.DataFrame:
+    """The flagged takes that `method` keeps, with its own `count` and `exact`. `keep` lifts exclusions."""
+    if method.ordered_scan:
         takes = takes.assign(count=takes.count_a, exact=takes.exact_a)
-    else:
+    elif "default_exact" in takes:
+        takes = takes.assign(count=takes.default_count, exact=takes.default_exact)
+    if not method.audits_own_takes:
         takes = takes[~takes.unscorable]
-        if "default_exact" in takes:
-            takes = takes.assign(count=takes.default_count, exact=takes.default_exact)
-    if keep is None:
-        keep = () if method == "paper" else EXCLUSIONS
-    for exclusion in EXCLUSIONS:
-        if exclusion not in keep:
-            takes = takes[~takes[exclusion]]
+    for exclusion in exclusions_of(method) if keep is None else set(EXCLUSIONS) - set(keep):
+        takes = takes[~takes[exclusion]]
     return takes
+
+
+def exclusions_of(method: Method) -> set[str]:
+    failures = {"degenerate", "hit_cap"} if method.excludes_failures else set()
+    return failures | ({"unmeasurable"} if method.audits_own_takes else set())
 
 
 def baseline(takes: pd.DataFrame) -> pd.DataFrame:
@@ -74,9 +74,14 @@ def baseline(takes: pd.DataFrame) -> pd.DataFrame:
     return takes[takes.condition.isna() | (takes.condition == "")]  # a stored table reads "" as missing
 
 
+def main_sets(takes: pd.DataFrame) -> list[str]:
+    """Those whose word arms have a gap of their own, with core first."""
+    present = sorted(takes["set"].unique(), key=lambda name: (name != "core", name))
+    return [name for name in present if set_called(name).main] or ["core"]
+
+
 def main_set(takes: pd.DataFrame) -> str:
-    """The core items, or the user's own if the takes hold no core item."""
-    return "core" if (takes["set"] == "core").any() or not (takes["set"] == "custom").any() else "custom"
+    return main_sets(takes)[0]
 
 
 def word_arms(takes: pd.DataFrame, min_k: int = MIN_K, set_name: str | None = None) -> pd.DataFrame:

@@ -6,6 +6,7 @@ import pandas as pd
 
 from mechinterp.analysis.gaps import AGGREGATIONS, aggregated_gap
 from mechinterp.analysis.selection import EXCLUSIONS, counted, never_cycled_arms, word_arms
+from mechinterp.method import Method
 
 _KEPT = {
     "all exclusions": (),
@@ -19,7 +20,7 @@ _MIN_K = {"cycled": (1, 6, 8, 12, 16), "never-cycled": (1, 16)}
 _COLUMNS = ["architecture", "model", "family", "k", "seed", "count", "exact", "first"]
 
 
-def specification_curve(takes: pd.DataFrame, method: str) -> pd.DataFrame:
+def specification_curve(takes: pd.DataFrame, method: Method) -> pd.DataFrame:
     """All 420 specifications. One with too few rows or checkpoints has a missing gap."""
     takes = takes.assign(first=takes.seed == takes.groupby("model").seed.transform("min"))
     table = []

@@ -8,6 +8,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from mechinterp.analysis.selection import baseline
+from mechinterp.method import Method
 
 
 class Stored(Protocol):
@@ -27,17 +28,17 @@ class Stored(Protocol):
 Store = Mapping[str, Stored]
 
 
-def states_at(stored: Stored, layer: int, method: str) -> Float[np.ndarray, "frame width"]:
+def states_at(stored: Stored, layer: int, method: Method) -> Float[np.ndarray, "frame width"]:
     """A block's output. The paper takes the last block after the final norm."""
-    if method == "paper" and layer == max(stored.layers) and (final := stored.final) is not None:
+    if method.final_norm and layer == max(stored.layers) and (final := stored.final) is not None:
         return final
     return stored.hidden_at(layer)
 
 
-def captured(takes: pd.DataFrame, store: Store, method: str) -> pd.DataFrame:
+def captured(takes: pd.DataFrame, store: Store, method: Method) -> pd.DataFrame:
     """The takes whose states an analysis may use. The paper captures only its first seed."""
     rows = baseline(takes)
     rows = rows[rows.take_id.map(store.__contains__).astype(bool)]
-    if method == "paper":
+    if method.first_seed_states:
         return rows[rows.seed == rows.seed.min()]
     return rows[~rows.hit_cap & ~rows.degenerate]

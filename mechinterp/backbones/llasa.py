@@ -9,12 +9,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import Xcodec2Model
 
+from mechinterp.accel.linear import fast_linear
 from mechinterp.backbones.causal_lm import CausalLmBackbone, around_text, load_tokenizer
 from mechinterp.backbones.protocol import Prompt
+from mechinterp.backbones.spectra import kaldi_fbank
 from mechinterp.backbones.voice import Voice
 from mechinterp.checkpoints.loading import load_strictly, revision_of
-from mechinterp.accel.linear import fast_linear
-from mechinterp.backbones.spectra import kaldi_fbank
 from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling
 

@@ -12,8 +12,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from mechinterp.backbones.voice import Voice
 from mechinterp.accel.overrides import AsLoaded
+from mechinterp.backbones.voice import Voice
 from mechinterp.errors import UserError
 from mechinterp.judge import DEFAULT_JUDGE
 from mechinterp.sampling import Sampling, Settings, noise_key

@@ -1,20 +1,23 @@
 """Model names. A family is an import string, so its libraries load only when it is used."""
 
 import inspect
-from importlib.metadata import entry_points
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mechinterp.backbones import needs
 from mechinterp.errors import UserError, unknown
+from mechinterp.registered import imported, registry
 
 if TYPE_CHECKING:
     import torch
 
+    from mechinterp.backbones.protocol import Model
 
-class Family(NamedTuple):
-    adapter: str
+
+class Adapter(NamedTuple):
+    """What loads one family of models."""
+
+    path: str  # of its class
     supports: str = ""
     requires: tuple[needs.Need, ...] = ()
     audio_requires: tuple[needs.Need, ...] = ()  # its frames and states work without these
@@ -26,25 +29,25 @@ class Preset(NamedTuple):
 
 
 _HERE, _ALL, _SYNTHESIS = "mechinterp.backbones.", "synthesis, capture, patching", "synthesis"
-FAMILIES = {
-    "demo": Family(_HERE + "demo.adapter:DemoBackbone", _ALL),
-    "llasa": Family(_HERE + "llasa:LlasaBackbone", f"{_ALL}, voice"),
-    "qwen3-tts": Family(_HERE + "qwen3_tts.adapter:Qwen3TtsBackbone", f"{_ALL}, voice"),
-    "xtts": Family(_HERE + "xtts:XttsBackbone", f"{_ALL}, voice", (needs.XTTS,)),
-    "cosyvoice2": Family(
+ADAPTERS = {
+    "demo": Adapter(_HERE + "demo.adapter:DemoBackbone", _ALL),
+    "llasa": Adapter(_HERE + "llasa:LlasaBackbone", f"{_ALL}, voice"),
+    "qwen3-tts": Adapter(_HERE + "qwen3_tts.adapter:Qwen3TtsBackbone", f"{_ALL}, voice"),
+    "xtts": Adapter(_HERE + "xtts:XttsBackbone", f"{_ALL}, voice", (needs.XTTS,)),
+    "cosyvoice2": Adapter(
         _HERE + "cosyvoice.adapter:CosyVoice2Backbone",
         f"{_ALL}, voice",
         (needs.extra("cosyvoice", "onnxruntime"),),
         (needs.COSYVOICE, needs.COSYVOICE_CHECKOUT),
     ),
-    "csm": Family(_HERE + "csm:CsmBackbone", f"{_ALL}, voice"),
-    "f5": Family("mechinterp.flow.f5:F5Synthesiser", f"{_SYNTHESIS}, voice, oracle duration"),
-    "flow": Family("mechinterp.flow.trained:TrainedFlow", f"{_SYNTHESIS}, voice, oracle duration"),
-    "vits": Family(_HERE + "vits:VitsSynthesiser", f"{_SYNTHESIS}, rate, duration noise"),
-    "piper": Family(
+    "csm": Adapter(_HERE + "csm:CsmBackbone", f"{_ALL}, voice"),
+    "f5": Adapter("mechinterp.flow.f5:F5Synthesiser", f"{_SYNTHESIS}, voice, oracle duration"),
+    "flow": Adapter("mechinterp.flow.trained:TrainedFlow", f"{_SYNTHESIS}, voice, oracle duration"),
+    "vits": Adapter(_HERE + "vits:VitsSynthesiser", f"{_SYNTHESIS}, rate, duration noise"),
+    "piper": Adapter(
         _HERE + "piper:PiperSynthesiser", f"{_SYNTHESIS}, rate, duration noise", (needs.PIPER, needs.ESPEAK)
     ),
-    "text": Family(_HERE + "text:TextBackbone", "reading back, capture, patching"),
+    "text": Adapter(_HERE + "text:TextBackbone", "reading back, capture, patching"),
 }
 PRESETS = {
     "demo": Preset("demo:demo", "Apache-2.0"),
@@ -61,21 +64,22 @@ PRESETS = {
     "vits": Preset("vits:facebook/mms-tts-eng", "CC BY-NC 4.0"),
     "piper": Preset("piper:en_US-ljspeech-medium", "each voice has its own"),
 }
-ENTRY_POINT_GROUP = "mechinterp.backbones"
 
 
-def families() -> dict[str, Family]:
-    return {entry.name: Family(entry.value) for entry in entry_points(group=ENTRY_POINT_GROUP)} | FAMILIES
+def adapters() -> dict[str, Adapter]:
+    return {
+        name: Adapter(x) if isinstance(x, str) else x for name, x in registry("backbones", ADAPTERS).items()
+    }
 
 
-def resolve(name: str) -> tuple[Family, str]:
+def resolve(name: str) -> tuple[Adapter, str]:
     """A preset or "family:hub-id-or-folder", as its family and its source."""
     preset = PRESETS.get(name.lower())
     family, colon, source = (preset.model if preset else name).partition(":")
     if not colon:
         hint = "Other checkpoints are written family:hub-id-or-folder, as in llasa:./my-finetune."
         raise UserError(f"{unknown('model', name, PRESETS)} {hint}")
-    known = families()
+    known = adapters()
     if family.lower() not in known:
         raise unknown("model family", family, known)
     if not source:
@@ -91,7 +95,7 @@ def resolve(name: str) -> tuple[Family, str]:
 def catalogue() -> list[dict[str, str]]:
     """Each preset, then each family that has none: its licence, what it supports and what it lacks here."""
     named = {preset.model.partition(":")[0] for preset in PRESETS.values()}
-    known, rows = families(), []
+    known, rows = adapters(), []
     others = {f"{name}:SOURCE": Preset(f"{name}:", "") for name in known if name not in named}
     for name, preset in (PRESETS | others).items():
         family = known[preset.model.partition(":")[0]]
@@ -121,7 +125,7 @@ def load(
     voice: str | Path | None = None,
     voice_text: str | None = None,
     **options: Any,
-) -> Any:
+) -> "Model":
     """Load a preset or "family:hub-id-or-folder", on CUDA when there is one.
 
     `voice` is a reference clip to clone and `voice_text` its transcript. A family that needs one
@@ -131,7 +135,7 @@ def load(
     from mechinterp.backbones.voice import DEFAULT, Voice
     from mechinterp.device import pick_device, pick_dtype
 
-    chosen, adapter = pick_device(device), resolve_name(family.adapter)
+    chosen, adapter = pick_device(device), imported(name, family.path)
     _checked_options(name, adapter, options)
     if (voice or voice_text) and adapter.cloning == "never":
         raise UserError(f"{name} cannot clone a voice. Remove voice and voice_text.")

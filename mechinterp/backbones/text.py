@@ -7,9 +7,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechinterp.accel.agreement import relative_error
 from mechinterp.backbones.causal_lm import CausalLmBackbone, around_text, load_tokenizer, shipped_sampling
 from mechinterp.backbones.protocol import Prompt
-from mechinterp.accel.agreement import relative_error
 from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling
 

@@ -74,7 +74,7 @@ def evaluate(
     no_fast_paths: NoFastPaths = False,
 ) -> None:
     """WER, SIM-o, UTMOS, real-time factor and peak memory, with paired intervals between models."""
-    from mechinterp.report.terminal import flow_text
+    from mechinterp.flow.report import flow_text
 
     options = given(
         steps=steps or None,
@@ -117,7 +117,7 @@ def diagnose(
     no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Each call's relative update, the cosine between visits, and call removal."""
-    from mechinterp.report.terminal import flow_text
+    from mechinterp.flow.report import flow_text
 
     result = mi.diagnose_flow(
         models, sentences, out, limit, removal, keep, audio_root, true_duration, judge, device, dtype

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Context, Option
 
-from mechinterp.accel.switch import fast_paths
+from mechinterp.switch import fast_paths
 
 Judge = Annotated[
     str | None,

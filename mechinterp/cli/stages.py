@@ -8,7 +8,8 @@ from typer import Argument, Option
 from mechinterp.cli.options import MODEL_HELP, Device, Judge, NoFastPaths, Voice, VoiceText, given
 
 if TYPE_CHECKING:
-    from mechinterp.run.run import Run
+    from mechinterp.runs.run import Run
+    from mechinterp.runs.workspace import Workspace
 
 Study = Annotated[Path | None, Argument(help="A study file, or a run folder to resume.")]
 Folder = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
@@ -16,18 +17,17 @@ Model = Annotated[str | None, Option(help=MODEL_HELP)]
 Out = Annotated[Path | None, Option(help="The run folder. By default, one under artifacts/.")]
 
 
-def _open(folder: Path) -> "Run":
-    from mechinterp.run.run import Run
+def _open(folder: Path) -> "Workspace":
+    from mechinterp.runs.workspace import Workspace
 
-    opened = Run(folder)
-    opened.folder.require_ours_and_writable()
-    return opened
+    return Workspace(folder)
 
 
 def _print_summary(opened: "Run") -> None:
     from mechinterp.report.terminal import run_text
+    from mechinterp.runs.experiment import sections
 
-    print(run_text(opened.summary, opened.results))
+    print(run_text(opened.result, sections()))
 
 
 def run(
@@ -51,15 +51,15 @@ def run(
 
     With no arguments, this is a quick study of the bundled demo model.
     """
-    from mechinterp.run import pipeline
+    from mechinterp.runs.executors import execute
 
     settings = given(model=model, judge=judge, device=device, voice=voice, voice_text=voice_text)
-    for finished in pipeline.run_many(studies or [None], out, executor, workers, shard, **settings):
-        if finished.shard:
-            print(finished.path)
-        else:
-            _print_summary(finished)
-            print(f"\nReport: {finished.folder.report_path}")
+    for opened, finished in execute(
+        [*studies] if studies else [None], out, executor, workers, shard, settings
+    ):
+        if finished:
+            _print_summary(opened)
+        print(f"\nReport: {opened.folder.report_path}" if finished else opened.path)
 
 
 def synthesize(
@@ -73,41 +73,41 @@ def synthesize(
     no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Generate and voice the takes that a run lacks."""
-    from mechinterp.run import pipeline
+    from mechinterp.runs import pipeline
 
-    opened = pipeline.prepare(
+    opened = pipeline.workspace(
         study, out, **given(model=model, judge=judge, device=device, voice=voice, voice_text=voice_text)
     )
-    from mechinterp.run.stages import synthesize as synthesis
+    from mechinterp.runs.stages.synthesize import synthesize as stage
 
-    synthesis.synthesize(opened)
+    stage(opened)
     print(opened.path)
 
 
 def judge(folder: Folder, judge: Judge = None, no_fast_paths: NoFastPaths = False) -> None:
     """Count the words in a run's audio, and write takes.csv. --judge adds a judge to compare."""
     opened = _open(folder)
-    from mechinterp.run.stages import judge as judging
+    from mechinterp.runs.stages.judge import judge as stage
 
-    judging.judge(opened, judge)
+    stage(opened, judge)
     print(opened.path / "takes.csv")
 
 
 def capture(folder: Folder, no_fast_paths: NoFastPaths = False) -> None:
     """Store a run's teacher-forced hidden states and attention."""
     opened = _open(folder)
-    from mechinterp.run.stages import capture as capturing
+    from mechinterp.runs.stages.capture import capture as stage
 
-    capturing.capture(opened)
+    stage(opened)
     print(opened.path / "states")
 
 
 def analyze(folder: Folder, no_fast_paths: NoFastPaths = False) -> None:
     """Compute a run's analyses into results/."""
     opened = _open(folder)
-    from mechinterp.run.stages import analyze as analysing
+    from mechinterp.runs.stages.analyze import analyze as stage
 
-    analysing.analyze(opened)
+    stage(opened)
     _print_summary(opened)
 
 
@@ -117,23 +117,21 @@ def patch(
     no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Patch the count coordinate, after a positive control, and give a verdict."""
-    from mechinterp.run import pipeline
+    from mechinterp.experiments.patching import patching_text
+    from mechinterp.runs import pipeline
+    from mechinterp.runs.stages.report import report
 
-    opened = pipeline.prepare(study, out)
-    from mechinterp.report.terminal import patching_text
-    from mechinterp.experiments.patching import procedure as patching
-    from mechinterp.run.stages import report as reporting
-
-    print(patching_text(patching.patch_counts(opened)))
-    print(f"\nReport: {reporting.report(opened)}")
+    with (work := pipeline.workspace(study, out)).working():
+        print(patching_text(work.perform("patching")))
+    print(f"\nReport: {report(work)}")
 
 
 def report(folder: Folder) -> None:
     """Write a run's report.html and figures/, finished or not."""
     opened = _open(folder)
-    from mechinterp.run.stages import report as reporting
+    from mechinterp.runs.stages.report import report as stage
 
-    print(reporting.report(opened))
+    print(stage(opened))
 
 
 def figures(

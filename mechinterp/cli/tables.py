@@ -85,14 +85,12 @@ def panel(
     no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Statistics across checkpoints."""
-    from mechinterp.report.terminal import panel_text
+    from mechinterp.tools.panel import panel_text, write_panel
 
     _require_empty(out)
     result = mi.panel(sources, method, bayes, judge, stimuli, audit)
     _print(result, panel_text(result), as_json)
     if out:
-        from mechinterp.tools.panel import write_panel
-
         write_panel(out, result, sources, method)
 
 
@@ -118,15 +116,15 @@ def audit(
 ) -> None:
     """Measure how well a judge counts, and which words it hears, on audio of known count."""
     from mechinterp.report.terminal import audit_text
-    from mechinterp.tools.audit import COUNTS, VOICES
+    from mechinterp.tools.audit import COUNTS, SECTIONS, VOICES
 
     _require_empty(out)
     result = mi.audit(judge or DEFAULT_JUDGE, voice or VOICES, clips, sets, stimuli, count or COUNTS, device)
     _print(result, audit_text(result), as_json)
     if out:
-        from mechinterp.run.stages.report import write_results
+        from mechinterp.report.folder import write_results
 
         speech = ", ".join(map(label, [clips] if clips else voice or VOICES))
         write_results(
-            out, f"How well does {label(judge or DEFAULT_JUDGE)} count?", result, {"Speech": speech}
+            out, f"How well does {label(judge or DEFAULT_JUDGE)} count?", result, SECTIONS, {"Speech": speech}
         )

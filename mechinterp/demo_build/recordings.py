@@ -9,9 +9,9 @@ from rich.progress import track
 from torch import Tensor
 
 from mechinterp import stimuli
+from mechinterp.backbones import stacked_mels
 from mechinterp.backbones.demo.lexicon import PAUSE_FRAMES, split_text
 from mechinterp.backbones.piper_voice import PiperVoice
-from mechinterp.backbones import stacked_mels
 from mechinterp.judge.ctc import CtcRecogniser
 from mechinterp.judge.spellings import spellings
 
@@ -27,7 +27,7 @@ Recordings = dict[str, list[Rendition]]
 
 
 def vocabulary() -> list[str]:
-    texts = (item.text for name in stimuli.SETS for item in stimuli.items_of(name))
+    texts = (item.text for name in stimuli.set_names() for item in stimuli.items_of(name))
     return sorted({token for text in texts for token, _ in split_text(text)} - set(PAUSE_FRAMES))
 
 

@@ -17,10 +17,10 @@ from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_f
 from transformers.masking_utils import sdpa_mask
 
 from mechinterp.backbones.protocol import Backbone
-from mechinterp.accel.switch import fast_paths_are_on
 from mechinterp.engine.hooks import SilentHookError
 from mechinterp.engine.packing import Packing
 from mechinterp.errors import UserError
+from mechinterp.switch import fast_paths_are_on
 
 _NAME, _REPLACED_NAME = "mechinterp_text_taps", "mechinterp_replaced"
 _QUERY_CHUNK = 256

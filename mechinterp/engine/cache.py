@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer
 
-from mechinterp.accel.switch import fast_paths_are_on
+from mechinterp.switch import fast_paths_are_on
 
 _MIN_SPARE = 64
 

@@ -204,4 +204,6 @@ def require_conformance(model: Model, texts: Sequence[str]) -> None:
     """The checks on the two shortest texts. Without them a broken adapter gives plausible numbers."""
     for check in conformance(model, sorted(texts, key=len)[:2]) if isinstance(model, Backbone) else ():
         if check.passed is False:
-            raise UserError(f"{model.name} fails the check that {check.check}: {check.detail}. Nothing was run.")
+            raise UserError(
+                f"{model.name} fails the check that {check.check}: {check.detail}. Nothing was run."
+            )

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from mechinterp.backbones.protocol import Backbone
 from mechinterp.accel.agreement import relative_error
 from mechinterp.accel.overrides import is_altered
+from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine import graphs
 from mechinterp.engine.attention import can_tap_attention
 from mechinterp.engine.hooks import Hooks

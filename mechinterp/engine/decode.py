@@ -13,10 +13,9 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from mechinterp.accel.fused_blocks import FastSteps
 from mechinterp.backbones.protocol import Backbone, Prompt, autoregressive
 from mechinterp.device import steady_attention
-from mechinterp.accel.switch import fast_paths_are_on
-from mechinterp.accel.fused_blocks import FastSteps
 from mechinterp.engine import batching, stock
 from mechinterp.engine.cache import compacting_order
 from mechinterp.engine.contexts import frame_graphs, new_context
@@ -26,6 +25,7 @@ from mechinterp.engine.sampler import Sampler
 from mechinterp.engine.slots import SlotContext
 from mechinterp.errors import UserError, out_of_memory
 from mechinterp.sampling import Sampling, noise_key
+from mechinterp.switch import fast_paths_are_on
 from mechinterp.take import Take
 
 _MAX_ROWS = {"cpu": 64, "cuda": 256}
@@ -125,9 +125,7 @@ class _Batch(ABC):
 class _StockBatch(_Batch):
     """As under transformers' `generate`: no row leaves, and none joins."""
 
-    def __init__(
-        self, model: Backbone, sampling: Sampling, hooks: Hooks, requests: dict[int, Job]
-    ) -> None:
+    def __init__(self, model: Backbone, sampling: Sampling, hooks: Hooks, requests: dict[int, Job]) -> None:
         super().__init__(model, Sampler(sampling, model.device, model.early_stop_ids, plain=True), hooks)
         prompts = stock.prompts_of(model, [request.text for request in requests.values()])
         self._context = stock.StockContext(model, prompts)

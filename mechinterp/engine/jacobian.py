@@ -20,15 +20,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache
 
-from mechinterp.backbones.protocol import Backbone
-from mechinterp.accel.switch import fast_paths_are_on
 from mechinterp.accel.linear import fast_linear
+from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine import stock
 from mechinterp.engine.batching import rows_that_fit
 from mechinterp.engine.hooks import SilentHookError, StopPassError
 from mechinterp.engine.spectrum import Spectrum, lanczos, power_iteration, solve
 from mechinterp.engine.teacher import checked_lengths, sequence_of, whole_pass
-from mechinterp.errors import UserError, require_method
+from mechinterp.errors import UserError
+from mechinterp.method import DEFAULT, Method, method_of
+from mechinterp.switch import fast_paths_are_on
 from mechinterp.take import Take
 
 MAX_TOP = 32
@@ -94,19 +95,20 @@ class Linearisation:
         return self._product(self._y, self._x, cut, u)
 
     def spectra(
-        self, cut: int, tops: Sequence[int], method: str = "default", tolerance: float = 1e-2
+        self, cut: int, tops: Sequence[int], method: Method = DEFAULT, tolerance: float = 1e-2
     ) -> list[Spectrum]:
         """For each anchor, its `tops` largest singular values."""
         if not (size := sum(x[0].numel() for x in self._x[cut:])):
             return [Spectrum(np.zeros(top), True, 0) for top in tops]
         start = torch.randn(size, generator=torch.Generator().manual_seed(0)).to(self._x[0])
         solvers = [
-            power_iteration(start) if method == "paper" else lanczos(start, top, tolerance) for top in tops
+            power_iteration(start) if method.power_iteration else lanczos(start, top, tolerance)
+            for top in tops
         ]
         return solve(solvers, partial(self.forward, cut), partial(self.backward, cut))
 
 
-class RepetitionMap:
+class Jacobian:
     """One take's maps between windows. Use it inside `differentiable(model)`."""
 
     def __init__(self, model: Backbone, take: Take) -> None:
@@ -202,23 +204,23 @@ def map_singular_values(
     lag: int,
     top: int = 1,
     cut: int = 0,
-    method: str = "default",
+    method: str | Method = "default",
 ) -> Float[np.ndarray, " top"]:
     """The largest singular values of the map from frames [anchor, anchor + lag) to the next `lag`.
 
     The first is q. `cut` leaves out the blocks below that one. Warns if they have not converged.
     """
-    require_method(method)
+    method = method_of(method)
     checked_lengths(model, [take])
     for name, value in {"anchor": anchor, "lag": lag, "top": top, "cut": cut}.items():
         if not isinstance(value, Integral):
             raise UserError(f"{name} must be a whole number, not {value!r}.")
-    if not 1 <= top <= (1 if method == "paper" else MAX_TOP):
+    if not 1 <= top <= (1 if method.power_iteration else MAX_TOP):
         raise UserError(f"top must be from 1 to {MAX_TOP}, and 1 with the paper's method, not {top}.")
     if not 0 <= cut < len(model.blocks):
         raise UserError(f"cut must be a block from 0 to {len(model.blocks) - 1}, not {cut}.")
     with torch.inference_mode(False), differentiable(model):
-        (spectrum,) = RepetitionMap(model, take).linearise([anchor], lag).spectra(cut, [top], method, 3e-3)
+        (spectrum,) = Jacobian(model, take).linearise([anchor], lag).spectra(cut, [top], method, 3e-3)
     if np.isnan(spectrum.values).any():
         warnings.warn(
             "The take's states or their derivatives are not finite, so the map is NaN.", stacklevel=2

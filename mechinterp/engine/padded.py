@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mechinterp.backbones.protocol import Backbone
-from mechinterp.accel.switch import fast_paths_are_on
 from mechinterp.engine.cache import new_cache
 from mechinterp.engine.hooks import Hooks
+from mechinterp.switch import fast_paths_are_on
 
 
 class PaddedContext:

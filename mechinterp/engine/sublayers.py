@@ -15,8 +15,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from mechinterp.backbones.protocol import Backbone
 from mechinterp.accel.fused_blocks import called_part
+from mechinterp.backbones.protocol import Backbone
 
 ATTENTION_NAMES = ("self_attn", "attn", "self_attention", "attention")
 _ROUNDINGS = 4  # each of which may cost a unit in the last place

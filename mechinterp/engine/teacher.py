@@ -11,11 +11,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from mechinterp.backbones.protocol import Backbone, Prompt, autoregressive
-from mechinterp.device import steady_attention
-from mechinterp.accel.switch import fast_paths_are_on
 from mechinterp.accel.linear import fast_linear
 from mechinterp.accel.overrides import is_altered
+from mechinterp.backbones.protocol import Backbone, Prompt, autoregressive
+from mechinterp.device import steady_attention
 from mechinterp.engine import batching, stock
 from mechinterp.engine.attention import Attended, attending_apart, attention_taps
 from mechinterp.engine.contexts import attends_plainly
@@ -23,6 +22,7 @@ from mechinterp.engine.hooks import Hooks, Intervention
 from mechinterp.engine.packing import Packing, shared_with_previous
 from mechinterp.engine.points import OUTPUT, PATTERN, Point, checked_layers, point_of
 from mechinterp.errors import UserError, out_of_memory
+from mechinterp.switch import fast_paths_are_on
 from mechinterp.take import Take
 
 # Positions in one pass. More than this gains nothing on a CPU, and pads more.

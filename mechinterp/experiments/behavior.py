@@ -1,32 +1,40 @@
-"""Figures of what the judge counted."""
+"""Does the model lose count? What the judge's counts alone can say."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 
+from mechinterp.analysis.behavior import behavior
 from mechinterp.analysis.horizon import fitted_counts
-from mechinterp.analysis.selection import baseline, main_set
-from mechinterp.report.style import ARM_STYLES, GUIDE, figure, log_ticks, other_style
-from mechinterp.stimuli import CONTROL, REPEATED
+from mechinterp.analysis.result import Result
+from mechinterp.analysis.scoring_rules import judge_gaps
+from mechinterp.analysis.selection import baseline, flagged, main_set
+from mechinterp.report.sections import Plot, Section
+from mechinterp.report.style import ARM_STYLES, GUIDE, K_LABEL, Axes, figure, log_ticks
+from mechinterp.report.wording import cell, estimate, is_missing
+from mechinterp.runs.experiment import Experiment
+from mechinterp.runs.workspace import Workspace
+from mechinterp.stimuli import CONTROL, REPEATED, set_called
 
-K_LABEL, _EXACT_LABEL = "Requested count k", "Takes counted exactly (%)"
+_EXACT_LABEL = "Takes counted exactly (%)"
 
 
 def _ladders(rates: pd.DataFrame) -> dict[str, pd.DataFrame]:
     rows = baseline(rates).sort_values("k")
     main = rows["set"] == main_set(rows)
+    further = rows["set"].map(lambda name: set_called(name).extends_core).astype(bool)
     ladders = {
-        "repeated": rows[(main | (rows["set"] == "extension")) & (rows.family == REPEATED)],
+        "repeated": rows[(main | further) & (rows.family == REPEATED)],
         "control": rows[main & (rows.family == CONTROL)],
-        "never-cycled control": rows[
-            rows["set"].isin(["never-cycled", "extension"]) & (rows.family == CONTROL)
-        ],
+        "never-cycled control": rows[further & (rows.family == CONTROL)],
         "repeated sentence": rows[main & (rows.family == "sentence_rep")],
     }
     return {name: ladder for name, ladder in ladders.items() if len(ladder)}
 
 
-def ladder_rows(rates: pd.DataFrame) -> pd.DataFrame:
+def _ladder_rows(rates: pd.DataFrame) -> pd.DataFrame:
     """The rows of `behavior` that its figures draw."""
     return pd.concat([rates[:0], *_ladders(rates).values()])
 
@@ -39,7 +47,7 @@ def exact_by_k(rates: pd.DataFrame, ax: Axes) -> None:
         ax.fill_between(
             rows.k, 100 * rows.low, 100 * rows.high, color=ARM_STYLES[name]["color"], alpha=0.12, linewidth=0
         )
-    log_ticks(ax, ladder_rows(rates).k, K_LABEL)
+    log_ticks(ax, _ladder_rows(rates).k, K_LABEL)
     ax.set(ylabel=_EXACT_LABEL, ylim=(-3, 103))
 
 
@@ -80,17 +88,82 @@ def period_ladder(ladder: pd.DataFrame, ax: Axes) -> None:
     )
 
 
-@figure
-def judge_audit(trials: pd.DataFrame, ax: Axes) -> None:
-    """From an audit's `trials`."""
-    for number, (column, name) in enumerate(
-        {"count": "the judge's count", "count_a": "matches in its transcript"}.items()
-    ):
-        ratios = (trials[column] / trials["true"]).groupby(trials["true"])
-        style = other_style(number)
-        ax.plot(ratios.mean(), label=name, **style)
-        low, high = ratios.quantile(0.1), ratios.quantile(0.9)
-        ax.fill_between(low.index, low, high, color=style["color"], alpha=0.15, linewidth=0)
-    ax.axhline(1, **GUIDE)
-    log_ticks(ax, trials["true"], "Copies in the audio")
-    ax.set(ylabel="Counted ÷ true", ylim=(-0.03, max(1.1, ax.get_ylim()[1])))
+def _with_fits(rates: pd.DataFrame, result: Result) -> pd.DataFrame:
+    fits = result.tables.get("horizon", pd.DataFrame(columns=["model", "family"]))
+    return _ladder_rows(rates).merge(
+        fits.astype({"model": rates.model.dtype}), "left", on=["model", "family"]
+    )
+
+
+def _gap_in_words(summary: Mapping[str, Any]) -> str:
+    if is_missing(summary["gap"]):
+        return ""
+    return (
+        f". At k ≥ {summary['min_k']}, {summary['repeated_exact']} of {summary['repeated_n']} repeated takes "
+        f"and {summary['control_exact']} of {summary['control_n']} controls were exact: a gap of "
+        f"{estimate(summary, 'gap', ' points')}"
+    )
+
+
+def _periods_in_words(summary: Mapping[str, Any]) -> str:
+    ratio = "" if is_missing(summary["deficit_ratio"]) else f" (D(2)/D(1) = {cell(summary['deficit_ratio'])})"
+    return f"{ratio}; odd periods: {summary['odd_periods']}"
+
+
+def _run(work: Workspace) -> Result:
+    result = behavior(work.flagged, work.method)
+    if len(work.judges) > 1:
+        by_judge = {
+            label: flagged(work.scored(name), work.plan.deaf_to) for name, label in work.judges.items()
+        }
+        result.tables["judges"] = judge_gaps(by_judge, work.method)
+    return result
+
+
+COUNT_TABLES = ("exclusions", "rules", "k_star", "horizon", "behavior", "outcomes")
+COUNT_PLOTS = (
+    Plot(exact_by_k, "behavior", "Exact rate by k, with 95% Wilson intervals.", lambda t, _: _ladder_rows(t)),
+    Plot(
+        count_by_k,
+        "behavior",
+        "The count heard against the count asked for. A line beside points is the best of three fits: "
+        "constant, proportional or soft horizon.",
+        _with_fits,
+    ),
+)
+UNPAIRED = {"unpaired_items": "Word items without their twin"}
+_SECTIONS = (
+    Section(
+        "behavior",
+        "Counting",
+        "The count is the judge's. A judge that mishears one arm more than the other moves the gap; "
+        "mechinterp audit measures that.",
+        ("gaps", "judges", *COUNT_TABLES),
+        COUNT_PLOTS,
+        _gap_in_words,
+        {"hit_cap": "Takes that ran out of budget", **UNPAIRED, "degenerate": "Empty or degenerate takes"},
+    ),
+    Section(
+        "extension",
+        "Extension to k = 128",
+        "The horizon curve cannot describe over-counting or decline.",
+        ("extension",),
+    ),
+    Section(
+        "period",
+        "Period ladder",
+        "A longer period also means fewer copies of each word; only shuffling separates the two.",
+        ("period", "period_rules"),
+        (Plot(period_ladder, "period", "Exact rate by period, with 95% Wilson intervals."),),
+        _periods_in_words,
+    ),
+    Section(
+        "shuffled",
+        "Shuffled order",
+        "Only period 4 can be interpreted; period 8 is a placebo.",
+        ("shuffled",),
+    ),
+    Section("punctuation", "Punctuation", "Marks change the sound as well as the text.", ("punctuation",)),
+    Section("decoding", "Conditions", "Each has a gap of its own, and is never pooled.", ("decoding",)),
+)
+BEHAVIOR = Experiment(_run, _SECTIONS, default=True)

@@ -4,15 +4,23 @@ A lower gain for repeated text shows that its states are less varied. It does no
 causes miscounting: the same word spoken again is less varied whether or not it is counted.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 
 import numpy as np
 import pandas as pd
 
+from mechinterp.analysis.across import across, by_checkpoint
 from mechinterp.analysis.rank import effective_ranks, thinned, window_ranks
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.selection import ARMS, word_arms
 from mechinterp.analysis.stored import Store, captured, states_at
+from mechinterp.method import DEFAULT, Method
+from mechinterp.report.sections import Plot, Section
+from mechinterp.report.style import ARM_STYLES, GUIDE, K_LABEL, Axes, figure, log_ticks
+from mechinterp.report.wording import headline
+from mechinterp.runs.experiment import Experiment
+from mechinterp.runs.workspace import Workspace
 from mechinterp.stats.intervals import Estimate, clustered
 from mechinterp.stimuli import CONTROL, REPEATED
 
@@ -31,7 +39,7 @@ def rank_layers(stored: Sequence[int]) -> list[int]:
 
 
 def measure_ranks(
-    takes: pd.DataFrame, store: Store, method: str, device: str | None = None
+    takes: pd.DataFrame, store: Store, method: Method, device: str | None = None
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Ranks by (take, layer), and by (take, layer, window) with one window length for all."""
     length = int(min(takes.frames.min(), MAX_WINDOW))
@@ -47,7 +55,9 @@ def measure_ranks(
             hidden = states_at(stored, layer, method)
             ranks = window_ranks(hidden, length, device)
             deep = layer in rank_layers(stored.layers)
-            whole = float(effective_ranks(thinned(hidden), device)) if deep or method == "paper" else np.nan
+            whole = (
+                float(effective_ranks(thinned(hidden), device)) if deep or method.whole_take_rank else np.nan
+            )
             row = {"take_id": take_id, "layer": layer, "rank_layer": deep, "window_frames": length}
             wholes.append(row | {"windowed": ranks.mean(), "whole": whole} | diversity)
             windows += [(take_id, layer, i, rank, 1 / len(ranks)) for i, rank in enumerate(ranks)]
@@ -91,7 +101,7 @@ def windowed_gain(rows: pd.DataFrame) -> float:
     return round(float((weight * x) @ y / ((weight * x) @ x)), 6)  # rounding error is not a gain
 
 
-def _gains(rows: pd.DataFrame, slope: Slope, method: str) -> dict[str, Estimate]:
+def _gains(rows: pd.DataFrame, slope: Slope, method: Method) -> dict[str, Estimate]:
     """Each arm's gain, and the gap: control minus repeated."""
 
     def of(family: str) -> Slope:
@@ -150,7 +160,9 @@ def _verdict(gap: Estimate) -> str:
     return f"rank gains {'less' if gap.value > 0 else 'more'} with k on repeated text than on controls"
 
 
-def capacity(takes: pd.DataFrame, store: Store, method: str = "default", device: str | None = None) -> Result:
+def capacity(
+    takes: pd.DataFrame, store: Store, method: Method = DEFAULT, device: str | None = None
+) -> Result:
     rows = word_arms(captured(takes, store, method), min_k=2)
     short = rows.frames < MIN_FRAMES
     if short.all():
@@ -160,7 +172,7 @@ def capacity(takes: pd.DataFrame, store: Store, method: str = "default", device:
     usable, windows = (table[~table.take_id.isin(undefined)] for table in (wholes, windows))
     ratios = confound_ratios(usable[usable.rank_layer])
     basis, slope = windows, windowed_gain
-    if method == "paper":
+    if method.whole_take_rank:
         basis = usable = usable[~usable.unmeasurable]
         slope = whole_take_gain
     deep = usable[usable.rank_layer]
@@ -186,3 +198,62 @@ def capacity(takes: pd.DataFrame, store: Store, method: str = "default", device:
         "rank_layers": pd.DataFrame(by_layer),
     }
     return Result(tables, summary)
+
+
+@figure
+def rank_by_k(ranks: pd.DataFrame, ax: Axes) -> None:
+    """From `rank`."""
+    deep = ranks[ranks.rank_layer]
+    for name, family in ARMS.items():
+        per_take = deep[deep.family == family].groupby(["k", "take_id"]).windowed.mean().groupby("k")
+        ax.plot(per_take.mean(), label=name, **ARM_STYLES[name])
+        low, high = per_take.quantile(0.25), per_take.quantile(0.75)
+        ax.fill_between(low.index, low, high, color=ARM_STYLES[name]["color"], alpha=0.12, linewidth=0)
+    log_ticks(ax, ranks.k, K_LABEL)
+    ax.set_ylabel(f"Effective rank of {ranks.window_frames.iloc[0]} frames")
+
+
+@figure
+def gain_by_layer(gains: pd.DataFrame, ax: Axes) -> None:
+    """From `rank_layers`."""
+    for shift, name in zip((-0.08, 0.08), ARMS, strict=True):
+        rows = gains[gains.arm == name]
+        ax.plot(rows.layer + shift, rows.gain, label=name, **ARM_STYLES[name])
+        ax.vlines(rows.layer + shift, rows.low, rows.high, color=ARM_STYLES[name]["color"])
+    ax.axhline(0, **GUIDE)
+    ax.locator_params(axis="x", integer=True)
+    ax.set(xlabel="Layer", ylabel="Rank gained per unit of ln k")
+
+
+def _run(work: Workspace) -> Result:
+    on_gpu = work.plan.model.device == "cuda" and import_module("torch").cuda.is_available()
+    return capacity(work.flagged, work.states, work.method, "cuda" if on_gpu else None)
+
+
+def _pool(runs: Mapping[str, Result], method: Method) -> Result:
+    table = by_checkpoint(runs, "rank", capacity_gap="gap", window_frames="window_frames")
+    summary = across(table.capacity_gap, method, "controls gain more rank")
+    if not method.whole_take_rank and table.window_frames.nunique() > 1:
+        summary |= Estimate(reason="the rank windows differ in length, so the gaps have no mean").named(
+            "mean"
+        )
+    return Result({"inside": table}, {"capacity": summary})
+
+
+_LIMIT = "One word said again is less varied, counted or not, so low rank need not cause miscounting."
+_SECTIONS = (
+    Section(
+        "rank",
+        "Effective rank",
+        _LIMIT,
+        ("rank_gain", "rank_layers"),
+        (
+            Plot(rank_by_k, "rank", "Mean over takes at the deep layers; the band holds the middle half."),
+            Plot(gain_by_layer, "rank_layers", "Capacity gain at each layer, with 95% intervals."),
+        ),
+        headline("gap", "control minus repeated gain"),
+        {"constant_or_not_finite": "Takes with constant states"},
+    ),
+    Section("capacity", "Rank across checkpoints", _LIMIT, ("inside",), detail=headline("mean", "mean gap")),
+)
+RANK = Experiment(_run, _SECTIONS, default=True, needs_states=True, pool=_pool)

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mechinterp.accel.cpu_kernels import attention_by_head, channels_last
-from mechinterp.accel.switch import fast_paths_are_on
 from mechinterp.accel.linear import onednn_applies
 from mechinterp.accel.overrides import is_altered
 from mechinterp.flow.settings import POSITION_GROUPS, Architecture
 from mechinterp.flow.text_encoder import TextEncoder, frequencies
+from mechinterp.switch import fast_paths_are_on
 
 _TIME_WIDTH, _POSITION_KERNEL = 256, 31
 # With fewer, the calls cost more than they save. With more, one head's matrix leaves the cache.

@@ -8,7 +8,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechinterp.flow.synthesiser import FlowSynthesiser
 from mechinterp.backbones.voice import Voice
 from mechinterp.checkpoints.loading import checkpoint_folder, digest_of, expecting
 from mechinterp.checkpoints.weights import read_weights
@@ -17,6 +16,7 @@ from mechinterp.flow.f5_weights import f5_network
 from mechinterp.flow.features import Mel
 from mechinterp.flow.model import FlowModel
 from mechinterp.flow.symbols import Symbols
+from mechinterp.flow.synthesiser import FlowSynthesiser
 from mechinterp.store.listing import visible
 from mechinterp.store.tables import read_text
 

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechinterp.device import free_bytes, steady_attention
 from mechinterp.accel.linear import fast_linear
+from mechinterp.device import free_bytes, steady_attention
 from mechinterp.errors import UserError
 from mechinterp.flow.dit import DiT
 from mechinterp.flow.features import Features, Mel

@@ -1,14 +1,21 @@
-"""Figures of flow models."""
+"""How flow models' results are shown."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 
-from mechinterp.report.style import GUIDE, figure, log_ticks, one_row_each, other_style, plain
+from mechinterp.analysis.result import Result
+from mechinterp.report.reference import published
+from mechinterp.report.sections import Plot, Section, having
+from mechinterp.report.style import GUIDE, Axes, figure, log_ticks, one_row_each, other_style, plain
+from mechinterp.report.terminal import result_text
 
+_CREDIT = (
+    "From “Depth through recurrence: Looped transformers for flow-matching TTS” (Ai, Han, Song and Yue), "
+    "for full-size models trained on LibriTTS. They compare with yours only at that size, on those lists."
+)
 _WER_LABEL, _CALL_LABEL = "Word error rate (%)", "Block call"
 
 
@@ -77,3 +84,55 @@ def call_removal(removals: pd.DataFrame, ax: Axes) -> None:
     ax.axhline(0, **GUIDE)
     ax.locator_params(axis="x", integer=True)
     ax.set(xlabel=f"{_CALL_LABEL} removed", ylabel="Rise in WER (points)")
+
+
+SECTIONS = (
+    Section(
+        "flow_scores",
+        "Scores",
+        "The intervals cover the choice of utterances. They leave out the luck of training.",
+        ("flow_scores", "flow_differences", "flow_resources"),
+        (
+            Plot(
+                wer_by_steps,
+                "flow_scores",
+                "Mean word error rate, with 95% bootstrap intervals.",
+                having("wer"),
+            ),
+        ),
+    ),
+    Section(
+        "flow_updates",
+        "Block calls",
+        "A large update need not be an important one.",
+        ("flow_summary",),
+        (
+            Plot(
+                relative_update,
+                "flow_updates",
+                "Each call's update, averaged over flow times and both guidance branches.",
+            ),
+            Plot(visit_cosine, "flow_cosines", "How alike a block's updates are on its different visits."),
+        ),
+    ),
+    Section(
+        "flow_removal",
+        "Call removal",
+        "Removing a call from a trained network does not show what training without it would give.",
+        ("flow_removal",),
+        (Plot(call_removal, "flow_removal", "With 95% paired bootstrap intervals."),),
+    ),
+)
+
+
+def flow_text(result: Result) -> str:
+    if (pairs := result.tables.get("flow_differences")) is not None:  # the file has every pair
+        result |= Result({"flow_differences": pairs[pairs.minus == pairs.minus.iloc[0]]})
+    return result_text(
+        result, SECTIONS, ("flow_scores", "flow_differences", "flow_resources", "flow_summary")
+    )
+
+
+def published_flow(layouts: Iterable[str]) -> tuple[pd.DataFrame, str]:
+    table = published("flow")
+    return table[table.layout.isin(set(layouts))], _CREDIT

@@ -4,17 +4,17 @@ from collections.abc import Callable
 
 import torch
 
-from mechinterp.flow.synthesiser import FlowSynthesiser
 from mechinterp.checkpoints.loading import revision_of
 from mechinterp.checkpoints.weights import filled
 from mechinterp.flow.dit import DiT
 from mechinterp.flow.features import Compact, Features, Mel
+from mechinterp.flow.folder import FlowFolder
 from mechinterp.flow.model import FlowModel
 from mechinterp.flow.settings import Architecture
 from mechinterp.flow.symbols import Symbols
+from mechinterp.flow.synthesiser import FlowSynthesiser
 from mechinterp.judge import SMALL_JUDGE
 from mechinterp.judge.normalise import words_of
-from mechinterp.flow.folder import FlowFolder
 
 
 def speller(architecture: Architecture) -> Callable[[str], str]:

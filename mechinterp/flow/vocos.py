@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from mechinterp.checkpoints.loading import checkpoint_file
 from mechinterp.accel.linear import fast_linear
+from mechinterp.checkpoints.loading import checkpoint_file
 from mechinterp.checkpoints.weights import filled, read_weights
 from mechinterp.errors import UserError
 

@@ -7,14 +7,15 @@ import torch
 from jaxtyping import Float
 from transformers import AutoFeatureExtractor, AutoModelForCTC, AutoTokenizer
 
+from mechinterp.accel.linear import fast_linear
+from mechinterp.accel.wav2vec2 import speed_up
 from mechinterp.checkpoints.loading import load_strictly, loading, revision_of
 from mechinterp.device import pick_device
-from mechinterp.accel.linear import fast_linear
 from mechinterp.errors import UserError
 from mechinterp.judge.by_sound import Alphabet, spot_words
-from mechinterp.accel.wav2vec2 import speed_up
-from mechinterp.judge.hearing import Word
 from mechinterp.judge.normalise import is_unspaced, words_of
+from mechinterp.judge.records import Word
+from mechinterp.method import DEFAULT, Method
 from mechinterp.stimuli import Item
 
 WINDOW_S = 16.0
@@ -67,10 +68,10 @@ class CtcRecogniser:
                 )
 
     def hear(
-        self, audio: Float[np.ndarray, " sample"], item: Item, method: str = "default"
+        self, audio: Float[np.ndarray, " sample"], item: Item, method: Method = DEFAULT
     ) -> tuple[str, list[Word] | None]:
         """The greedy transcript, and each of the item's words that the sound holds."""
-        if method == "paper":
+        if method.counts_transcript:
             size, lead = (int(s * self.sample_rate) for s in (_PAPER_CHUNK_S, _PAPER_LEAD_S))
             chunks = (audio[max(0, at - lead) : at + size] for at in range(0, len(audio), size))
             return " ".join(self.transcribe(self.window(chunk)) for chunk in chunks).strip(), None

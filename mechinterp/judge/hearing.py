@@ -1,7 +1,5 @@
 """What a judge makes of one clip: its transcript, its words, and whether it is speech at all."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
-
 import numpy as np
 from jaxtyping import Float
 from numpy.lib.stride_tricks import sliding_window_view
@@ -10,10 +8,9 @@ from scipy.signal import get_window
 
 from mechinterp.arrays import resampled
 from mechinterp.judge.background import Foreground
+from mechinterp.judge.records import Hearing, Judge, Word
+from mechinterp.method import DEFAULT, Method
 from mechinterp.stimuli import Item
-
-if TYPE_CHECKING:
-    import torch
 
 _MIN_DURATION_S, _MIN_RMS = 0.05, 1e-5  # below either, the paper's transcript is empty
 _WINDOW, _HOP, _POWER_FLOOR = 2048, 512, 1e-10
@@ -21,43 +18,7 @@ _SILENCE = 1e-4  # of the loudest frame's power: 40 dB down
 _FRAMES_AT_ONCE = 256
 
 
-class Word(NamedTuple):
-    word: str
-    start_s: float
-    end_s: float
-
-
-class Judge(Protocol):
-    name: str
-    revision: str
-    sample_rate: int
-
-    def check(self, item: Item) -> None:
-        """Raise if this judge could never write one of the item's units."""
-
-    def hear(
-        self, audio: Float[np.ndarray, " sample"], item: Item, method: str = "default"
-    ) -> tuple[str, list[Word] | None]:
-        """The transcript, and the words found by sound if this judge can do that."""
-
-    def transcript(self, audio: Float[np.ndarray, " sample"]) -> str:
-        """What is said in English speech, with no item in mind."""
-
-
-def load_judge(name: str, device: "str | torch.device | None" = None) -> Judge:
-    """Any transformers CTC model or Whisper, by Hub id or folder."""
-    from transformers import AutoConfig
-
-    from mechinterp.checkpoints.loading import loading
-    from mechinterp.judge.ctc import CtcRecogniser
-    from mechinterp.judge.whisper import WhisperRecogniser
-
-    with loading(name):
-        kind = AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
-    return (WhisperRecogniser if kind == "whisper" else CtcRecogniser)(name, device)
-
-
-def spectral_flatness(audio: Float[np.ndarray, " sample"], method: str = "default") -> float:
+def spectral_flatness(audio: Float[np.ndarray, " sample"], method: Method = DEFAULT) -> float:
     """The mean over frames of geometric over arithmetic mean power: near 0.56 for white noise.
 
     Silence is perfectly flat, so the paper's mean calls a padded clip noise. Ours skips silence.
@@ -70,7 +31,7 @@ def spectral_flatness(audio: Float[np.ndarray, " sample"], method: str = "defaul
         geometric.append(np.exp(np.log(power).mean(1)))
         arithmetic.append(power.mean(1))
     level = np.concatenate(arithmetic)
-    counted = level >= (0 if method == "paper" else _SILENCE * level.max())
+    counted = level >= (0 if method.hears_silence else _SILENCE * level.max())
     return float((np.concatenate(geometric) / level)[counted].mean())
 
 
@@ -87,14 +48,11 @@ def hear(
     audio: Float[np.ndarray, " sample"],
     rate: int,
     item: Item,
-    method: str = "default",
-) -> dict[str, Any]:
-    """`transcript`, `words` (None unless counted by sound), `duration_s`, `rms`, `spectral_flatness`.
-
-    Times, duration and RMS are those of the clip as given, whatever part of it the judge listened to.
-    """
+    method: Method = DEFAULT,
+) -> Hearing:
+    """Times, duration and RMS are those of the clip as given, whatever part of it the judge listened to."""
     transcript, words = "", None
-    if method == "paper":
+    if method.hears_silence:
         flatness = spectral_flatness(audio, method)
         if is_audible(audio, rate):
             transcript, words = judge.hear(resampled(audio, rate, judge.sample_rate), item, method)
@@ -104,10 +62,4 @@ def hear(
         words = words and [Word(word, *map(clip.original_time, times)) for word, *times in words]
     else:
         flatness = spectral_flatness(audio)
-    return {
-        "transcript": transcript,
-        "words": words,
-        "duration_s": len(audio) / rate,
-        "rms": _rms(audio),
-        "spectral_flatness": flatness,
-    }
+    return Hearing(transcript, words, len(audio) / rate, _rms(audio), flatness)

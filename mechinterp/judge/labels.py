@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from mechinterp.method import Method
+
 MIN_DURATION_S, MAX_FLATNESS = 0.25, 0.35
 SILENT_RMS, PAPER_MIN_RMS = 1e-5, 0.001
 _FIT_LEVELS: tuple[list[str], ...] = (["family", "template"], ["family"], [])
@@ -34,11 +36,11 @@ def duration_fit(takes: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
     return a, b
 
 
-def with_count_b(takes: pd.DataFrame, method: str) -> pd.DataFrame:
+def with_count_b(takes: pd.DataFrame, method: Method) -> pd.DataFrame:
     """Add `count_b`, `counts_disagree` and, where the table has none, `duration_ratio`."""
     a, b = duration_fit(takes)
     count_b = ((takes.duration_s - a) / b).round().clip(lower=0)
-    if method != "paper":
+    if not method.count_b_in_sentences:
         count_b *= takes.expected / takes.k  # a twister's duration counts sentences, not targets
     predicted = a + b * takes.k
     return takes.assign(
@@ -48,10 +50,13 @@ def with_count_b(takes: pd.DataFrame, method: str) -> pd.DataFrame:
     )
 
 
-def outcomes(takes: pd.DataFrame, method: str) -> np.ndarray:
+def outcomes(takes: pd.DataFrame, method: Method) -> np.ndarray:
     """The first label that matches. By default `correct` means `exact`; the paper also reads the duration."""
     error = takes["count"] - takes.expected
-    by_paper, ratio = method == "paper", takes.duration_ratio  # comparisons with a missing value are false
+    by_paper, ratio = (
+        method.labels_read_duration,
+        takes.duration_ratio,
+    )  # comparisons with a missing value are false
     rules = {
         "empty": takes.degenerate & is_empty(takes, PAPER_MIN_RMS),
         "degenerate": takes.degenerate,

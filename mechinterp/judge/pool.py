@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from mechinterp.accel.switch import fast_paths_are_on
 from mechinterp.accel.linear import fast_linear
 from mechinterp.judge.ctc import CtcRecogniser
-from mechinterp.judge.hearing import Judge
+from mechinterp.judge.records import Judge
+from mechinterp.switch import fast_paths_are_on
 
 _MAX_CLIPS_AT_ONCE, _MAX_BATCH = 4, 16
 Mapper = Callable[[Callable, Iterable], Iterator[Any]]

@@ -1,13 +1,15 @@
 """From what was heard in each take to the table that every analysis reads."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mechinterp.judge import labels
 from mechinterp.judge.counts import Counts, count_units
+from mechinterp.judge.records import Hearing
+from mechinterp.method import DEFAULT, Method
 from mechinterp.stimuli import Item
 
 COLUMNS = """
@@ -17,56 +19,62 @@ COLUMNS = """
     duration_ratio outcome frames redraws
 """.split()  # noqa: SIM905
 _DEFAULTS = ["default_count", "default_exact"]  # in a table that is scored as in the paper
-MEASUREMENTS = ("duration_s", "rms", "spectral_flatness", "duration_ratio", "frames", "redraws")
+_OF_ITEM = ("family", "template", "k", "expected", "text", "set", "variant", "period")
 
 
-def _row(take: Mapping[str, Any], item: Item) -> dict[str, Any]:
-    words = take.get("words")
-    heard = None if words is None else [word for word, *_ in words]
-    return {
-        "condition": "",
-        "judge": "",
-        "hit_cap": False,
-        "min_rms": labels.SILENT_RMS,
-        **dict.fromkeys(MEASUREMENTS, np.nan),
-        **take,
-        **{name: getattr(item, name) for name in ("family", "template", "k", "expected", "text")},
-        **{name: getattr(item, name) for name in ("set", "variant", "period")},
-        **count_units(item, take["transcript"], heard)._asdict(),
-        "units": " ".join(item.counted_words),
-        "counted_by": "transcript" if heard is None else "sound",
-        "heard": " ".join(heard or ()),
-    }
+class HeardTake(NamedTuple):
+    """All that is known of a take before it is scored, whoever made it."""
+
+    item: Item
+    hearing: Hearing
+    take_id: str = ""
+    seed: int = 0
+    condition: str = ""
+    model: str = ""
+    architecture: str = ""
+    judge: str = ""
+    hit_cap: bool = False
+    frames: float = np.nan
+    redraws: float = np.nan
+    duration_ratio: float = np.nan
+    min_rms: float = labels.SILENT_RMS
 
 
-def score_takes(
-    takes: Sequence[Mapping[str, Any]], items: Mapping[str, Item], method: str = "default"
-) -> pd.DataFrame:
-    """Count and label takes.
-
-    Each has `model`, `architecture`, `take_id`, `item_id`, `seed` and `transcript`, and may have
-    `condition`, `judge`, `hit_cap`, `min_rms`, `words` (as a hearing has them) and the `MEASUREMENTS`.
-    """
-    table = pd.DataFrame([_row(take, items[take["item_id"]]) for take in takes])
-    table = table.astype(dict.fromkeys(MEASUREMENTS, float))
+def score_takes(takes: Iterable[HeardTake], method: Method = DEFAULT) -> pd.DataFrame:
+    """A row for each take, counted and labelled. Every table of takes is made here."""
+    table = pd.DataFrame(list(takes))
+    items, hearings = table.pop("item").tolist(), table.pop("hearing").tolist()
+    heard = [None if x.words is None else [word for word, *_ in x.words] for x in hearings]
+    counts = pd.DataFrame(map(count_units, items, (x.transcript for x in hearings), heard))
+    table = pd.concat([table, pd.DataFrame(hearings), counts], axis=1).assign(
+        **{name: [getattr(item, name) for item in items] for name in _OF_ITEM},
+        item_id=[item.id for item in items],
+        units=[" ".join(item.counted_words) for item in items],
+        counted_by=["transcript" if words is None else "sound" for words in heard],
+        heard=[" ".join(words or ()) for words in heard],
+    )
+    measured = ["duration_s", "rms", "spectral_flatness"]
+    table = table.astype(
+        dict.fromkeys([*measured, "duration_ratio"], float) | {"frames": "Int64", "redraws": "Int64"}
+    )
+    table["audio_checked"] = table[measured].notna().all(axis=1)
     table["degenerate"] = labels.is_degenerate(
-        table, labels.PAPER_MIN_RMS if method == "paper" else table.min_rms
+        table, labels.PAPER_MIN_RMS if method.floor_on_level else table.min_rms
     )
     table.loc[table.degenerate, list(Counts._fields)] = 0
-    table["audio_checked"] = table[["duration_s", "rms", "spectral_flatness"]].notna().all(axis=1)
     table["exact_a"] = table.count_a == table.expected
     strict = (table["count"] == table.expected) & (table.in_order == table.expected)
     # Excluding these takes instead would reward a model for looping or falling silent.
     table["exact"] = strict & ~table.degenerate & ~table.hit_cap
-    table = scored_by(table.astype({"frames": "Int64", "redraws": "Int64"}), method)
+    table = scored_by(table, method)
     return table[COLUMNS + [column for column in _DEFAULTS if column in table]]
 
 
-def scored_by(table: pd.DataFrame, method: str) -> pd.DataFrame:
+def scored_by(table: pd.DataFrame, method: Method) -> pd.DataFrame:
     """With `count`, `exact` and all that follows from them by `method`. The other's keep their own names."""
     if "default_exact" in table:
         table = table.assign(count=table.default_count, exact=table.default_exact).drop(columns=_DEFAULTS)
-    if method == "paper":
+    if method.ordered_scan:
         table = table.assign(
             default_count=table["count"], default_exact=table.exact, count=table.count_a, exact=table.exact_a
         )

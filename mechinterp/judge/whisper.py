@@ -5,10 +5,11 @@ import torch
 from jaxtyping import Float
 from transformers import AutoProcessor, WhisperForConditionalGeneration
 
+from mechinterp.accel.linear import fast_linear
 from mechinterp.checkpoints.loading import load_strictly, loading, quiet, revision_of
 from mechinterp.device import pick_device
-from mechinterp.accel.linear import fast_linear
-from mechinterp.stimuli import Item
+from mechinterp.method import DEFAULT, Method
+from mechinterp.stimuli import Item, set_called
 
 
 class WhisperRecogniser:
@@ -25,10 +26,9 @@ class WhisperRecogniser:
         """Whisper's byte-level tokens can write any word."""
 
     def hear(
-        self, audio: Float[np.ndarray, " sample"], item: Item, method: str = "default"
+        self, audio: Float[np.ndarray, " sample"], item: Item, method: Method = DEFAULT
     ) -> tuple[str, None]:
-        # The built-in items are English; for a user's own, Whisper detects the language.
-        return self._written(audio, None if item.set == "custom" else "en", beams=1), None
+        return self._written(audio, set_called(item.set).language, beams=1), None
 
     def transcript(self, audio: Float[np.ndarray, " sample"]) -> str:
         return self._written(audio, "en", beams=5)  # as F5-TTS's evaluation decodes

@@ -1,16 +1,15 @@
 """report.html, for a run, a panel, an audit or flow models. It needs no network."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader
 
 from mechinterp.analysis.result import Result
-from mechinterp.report import wording
 from mechinterp.report.markup import as_html
-from mechinterp.report.sections import SECTIONS, plots_of, sections_of
+from mechinterp.report.sections import Section, cautions, present
 from mechinterp.report.style import as_image
 
 _MAX_ROWS, _MAX_OPEN_ROWS = 200, 24
@@ -32,34 +31,35 @@ def _tables(result: Result, names: Sequence[str]) -> list[dict[str, Any]]:
 def report_page(
     title: str,
     result: Result,
+    sections: Iterable[Section],
     provenance: Mapping[str, str],
     missing: Sequence[str] = (),
     published: tuple[pd.DataFrame, str] | None = None,
     takes: Sequence[Mapping[str, Any]] = (),
 ) -> tuple[str, dict[str, bytes]]:
     """The page, and each of its figures as SVG. `published` is a table and its credit."""
-    sections, drawn = [], {}
-    for name in sections_of(result.summary):
+    sections, shown, drawn = present(sections, result), [], {}
+    for section in sections:
         figures = []
-        for plot, table in plots_of(result, name):
+        for plot, table in section.figures(result):
             drawn[plot.name] = as_image(plot.draw(table).figure, "svg")
             figures.append({"data": base64.b64encode(drawn[plot.name]).decode(), "caption": plot.caption})
-        sections.append(
+        shown.append(
             {
-                "id": name,
-                "title": wording.TITLES[name],
-                "finding": wording.finding(name, result.summary[name]),
-                "limit": SECTIONS[name].limit,
+                "id": section.name,
+                "title": section.title,
+                "finding": section.finding(result.summary[section.name]),
+                "limit": section.limit,
                 "figures": figures,
-                "tables": _tables(result, SECTIONS[name].tables),
+                "tables": _tables(result, section.tables),
             }
         )
     environment = Environment(loader=PackageLoader("mechinterp.report", "templates"), autoescape=True)
     page = environment.get_template("report.html").render(
         title=title,
-        sections=sections,
+        sections=shown,
         about_counting=bool(result.summary.keys() & {"behavior", "panel"}),
-        cautions=wording.cautions(result.summary),
+        cautions=cautions(sections, result),
         missing=missing,
         published=published and len(published[0]) and {"html": as_html(published[0]), "credit": published[1]},
         takes=takes,

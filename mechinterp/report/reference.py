@@ -1,6 +1,6 @@
 """The papers' figures, set beside ours."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,10 @@ _COUNTING_CREDIT = (
     "exact takes follow the paper's scoring here. The rest follow the run's method, and compare directly "
     "only if that is paper."
 )
-_FLOW_CREDIT = (
-    "From “Depth through recurrence: Looped transformers for flow-matching TTS” (Ai, Han, Song and Yue), "
-    "for full-size models trained on LibriTTS. They compare with yours only at that size, on those lists."
-)
+
+
+def published(paper: str) -> pd.DataFrame:
+    return pd.read_csv(_FOLDER / f"{paper}.csv", dtype=str).rename(columns={"value": "published"})
 
 
 def _ours(result: Result) -> dict[str, Any]:
@@ -37,16 +37,6 @@ def _ours(result: Result) -> dict[str, Any]:
 
 def beside_counting(results: Mapping[str, Result]) -> tuple[pd.DataFrame, str]:
     """`results` is by preset. Those that the paper does not cover give no rows."""
-    table = pd.read_csv(_FOLDER / "counting.csv", dtype=str).rename(columns={"value": "published"})
-    table, ours = (
-        table[table.model.isin(results)],
-        {preset: _ours(result) for preset, result in results.items()},
-    )
-    return table.assign(
-        ours=[ours[row.model].get(row.quantity) for row in table.itertuples()]
-    ), _COUNTING_CREDIT
-
-
-def published_flow(layouts: Iterable[str]) -> tuple[pd.DataFrame, str]:
-    table = pd.read_csv(_FOLDER / "flow.csv", dtype=str).rename(columns={"value": "published"})
-    return table[table.layout.isin(set(layouts))], _FLOW_CREDIT
+    table, ours = published("counting"), {preset: _ours(result) for preset, result in results.items()}
+    table = table[table.model.isin(results)]
+    return table.assign(ours=[ours[x.model].get(x.quantity) for x in table.itertuples()]), _COUNTING_CREDIT

@@ -5,13 +5,17 @@ import re
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import matplotlib
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
+
+# matplotlib loads only when a figure is drawn, since every experiment imports this file.
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+else:
+    Axes = Any
+
+K_LABEL = "Requested count k"
 
 # From Okabe and Ito's colour-blind-safe palette. Markers differ too, for print.
 ARM_STYLES: dict[str, dict[str, Any]] = {
@@ -37,7 +41,7 @@ _SETTINGS: Any = {
     "svg.hashsalt": "mechinterp",
     "savefig.dpi": 300,
 }
-_LABEL_CHARACTERS, _INCHES_A_CHARACTER = 30, 0.062
+_LABEL_CHARACTERS, _INCHES_A_CHARACTER, _MAX_TICKS = 30, 0.062, 10
 
 
 def other_style(number: int) -> dict[str, Any]:
@@ -61,6 +65,8 @@ def _new_axes(width: float) -> Axes:
         from matplotlib import pyplot
 
         return pyplot.figure(**options).subplots()
+    from matplotlib.figure import Figure
+
     return Figure(**options).subplots()
 
 
@@ -79,7 +85,7 @@ def _legend(ax: Axes, own_figure: bool) -> None:
         "columnspacing": 1,
         "handletextpad": 0.5,
     }
-    if isinstance(figure := ax.figure, Figure) and own_figure:
+    if own_figure and (figure := ax.get_figure(root=True)):
         columns = int(figure.get_figwidth() / (0.4 + _INCHES_A_CHARACTER * max(map(len, labels))))
         figure.legend(handles, labels, loc="outside upper center", ncols=max(columns, 1), **options)
         figure.set_figheight(figure.get_figheight() + 0.14 * ((len(labels) - 1) // max(columns, 1)))
@@ -92,6 +98,8 @@ def figure(draw: Callable[[pd.DataFrame, Axes], None]) -> Callable[..., Axes]:
 
     @wraps(draw)
     def drawn(table: pd.DataFrame, ax: Axes | None = None, width: float = SCREEN_WIDTH) -> Axes:
+        import matplotlib
+
         with matplotlib.rc_context(None if ax else _SETTINGS):
             axes = ax or _new_axes(width)
             axes.set_gid(None if ax else "own")
@@ -106,8 +114,8 @@ def one_row_each(ax: Axes, labels: list[str]) -> None:
     """Name the rows from the top, and give a figure of our own the height for them."""
     ax.set_yticks(range(len(labels)), labels)
     ax.set_ylim(len(labels) - 0.4, -0.6)
-    if ax.get_gid() == "own" and isinstance(ax.figure, Figure):
-        ax.figure.set_figheight(max(1.8, 1.0 + 0.17 * len(labels)))
+    if ax.get_gid() == "own" and (figure := ax.get_figure(root=True)):
+        figure.set_figheight(max(1.8, 1.0 + 0.17 * len(labels)))
 
 
 def log_ticks(ax: Axes, values: pd.Series, label: str) -> None:
@@ -118,12 +126,27 @@ def log_ticks(ax: Axes, values: pd.Series, label: str) -> None:
             ticks.append(value)
     ax.set_xscale("log")
     ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-    ax.xaxis.set_minor_locator(NullLocator())
+    ax.set_xticks([], minor=True)
     ax.set_xlabel(label)
+
+
+def heat_map(ax: Axes, grid: pd.DataFrame, label: str) -> None:
+    image = ax.imshow(
+        grid.to_numpy(float), vmin=0, vmax=1, aspect="auto", cmap="cividis", interpolation="none"
+    )
+    ax.figure.colorbar(image, ax=ax, label=label)
+    for set_ticks, names, most in (
+        (ax.set_xticks, grid.columns, _MAX_TICKS // 2 + 1),
+        (ax.set_yticks, grid.index, _MAX_TICKS),
+    ):
+        step = -(-len(names) // most)
+        set_ticks(range(0, len(names), step), [str(name) for name in names[::step]])
 
 
 def as_image(drawn: Any, kind: str) -> bytes:
     """The same table always gives the same bytes."""
+    import matplotlib
+
     buffer = io.BytesIO()
     with matplotlib.rc_context(_SETTINGS):
         drawn.savefig(buffer, format=kind, metadata=FORMATS[kind])

@@ -1,23 +1,13 @@
 """Plain-text summaries for stdout."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.selection import ARMS, baseline, main_set
 from mechinterp.report import wording
-
-_PANEL_TABLES = (
-    "checkpoints",
-    "gaps",
-    "intervals",
-    "hierarchical",
-    "specification_summary",
-    "exclusions",
-    "inside",
-)
+from mechinterp.report.sections import Section, cautions, present
 
 
 def table_text(table: pd.DataFrame) -> str:
@@ -34,36 +24,19 @@ def _rates(rates: pd.DataFrame) -> str:
     return grid.rename_axis(index=None, columns="Exact at k").to_string()
 
 
-def run_text(summary: Mapping[str, Any], tables: Mapping[str, pd.DataFrame]) -> str:
-    rates = _rates(tables["behavior"]) if "behavior" in tables else ""
-    parts = [
-        f"Model: {summary['model']}",
-        rates,
-        "\n".join(wording.findings(summary)),
-        " ".join(wording.cautions(summary)),
-    ]
-    return "\n\n".join(part for part in parts if part)
+def result_text(result: Result, sections: Iterable[Section], tables: Sequence[str] = ()) -> str:
+    """Each finding and caution, then some of the tables."""
+    shown = present(sections, result)
+    findings = "\n".join(f"{x.title}: {x.finding(result.summary[x.name])}" for x in shown)
+    texts = [f"{name}\n{table_text(result.tables[name])}" for name in tables if name in result.tables]
+    return "\n\n".join(filter(None, [findings, " ".join(cautions(shown, result)), *texts]))
 
 
-def _findings_and_tables(result: Result, names: Sequence[str]) -> str:
-    tables = [f"{name}\n{table_text(result.tables[name])}" for name in names if name in result.tables]
+def run_text(result: Result, sections: Iterable[Section]) -> str:
+    rates = _rates(result.tables["behavior"]) if "behavior" in result.tables else ""
     return "\n\n".join(
-        ["\n".join([*wording.findings(result.summary), *wording.cautions(result.summary)]), *tables]
+        filter(None, [f"Model: {result.summary['model']}", rates, result_text(result, sections)])
     )
-
-
-def panel_text(result: Result) -> str:
-    return _findings_and_tables(result, _PANEL_TABLES)
-
-
-def flow_text(result: Result) -> str:
-    tables = dict(result.tables)
-    if "flow_differences" in tables:  # the file has every pair
-        tables["flow_differences"] = tables["flow_differences"].pipe(
-            lambda rows: rows[rows.minus == rows.minus.iloc[0]]
-        )
-    shown = ("flow_scores", "flow_differences", "flow_resources", "flow_summary")
-    return _findings_and_tables(Result(tables, result.summary), shown)
 
 
 def doctor_text(checks: pd.DataFrame) -> str:
@@ -89,9 +62,3 @@ def audit_text(result: Result) -> str:
         parts.append(f"Words not always heard, or seldom spelt right\n{table_text(doubtful)}")
     verdicts = (f"{name.capitalize()}: {part['verdict']}." for name, part in result.summary.items())
     return "\n\n".join([*parts, "\n".join(verdicts)])
-
-
-def patching_text(result: Result) -> str:
-    cells = result.tables["patching"][["kind", "layer", "runs", "changed", "shift", "low", "high"]]
-    finding = f"Patching: {wording.finding('patching', result.summary)}"
-    return "\n\n".join([table_text(result.tables["patching_doses"]), table_text(cells), finding])

@@ -6,7 +6,8 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
 from mechinterp.arrays import as_array
-from mechinterp.errors import UserError, require_method
+from mechinterp.errors import UserError
+from mechinterp.method import Method, method_of
 from mechinterp.stats.intervals import Estimate, bootstrap_median, jackknife, t_interval
 
 _LEVEL, _DRAWS = 0.90, 20_000
@@ -18,14 +19,14 @@ def clustered_mean(values: ArrayLike, groups: ArrayLike, level: float = 0.95) ->
 
 
 def equivalence_bound(
-    shifts: ArrayLike, transfer: float, method: str = "default", groups: ArrayLike | None = None
+    shifts: ArrayLike, transfer: float, method: str | Method = "default", groups: ArrayLike | None = None
 ) -> float:
     """The 90% TOST bound on signed `shifts`, as a share of a full `transfer`. NaN with too few runs.
 
     `groups` labels runs that share a receiver. The default bounds the mean. The paper bounds the
     median, which is 0 whenever most runs are unchanged, however far the rest move.
     """
-    require_method(method)
+    method = method_of(method)
     x = as_array(shifts, "shifts", "run").astype(float)
     if not 0 < transfer < np.inf:
         raise UserError(f"transfer must be a positive number, not {transfer}.")
@@ -33,12 +34,12 @@ def equivalence_bound(
         raise UserError(f"groups needs one label for each of the {len(x)} shifts.")
     if len(x) < 2:
         return np.nan
-    if method == "paper":
+    if method.medians:
         interval = bootstrap_median(x, _DRAWS, _LEVEL, groups)
     else:
         interval = t_interval(x, _LEVEL) if groups is None else clustered_mean(x, groups, _LEVEL)
     bound = float(np.abs([interval.low, interval.high]).max() / transfer)
-    if method == "paper":
+    if method.medians:
         return bound
     # Runs that never moved have no spread, yet a rare full transfer could have missed all of them.
     independent = len(x) if groups is None else len(pd.unique(np.asarray(groups)))

@@ -9,6 +9,8 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from scipy.special import stdtr, stdtrit
 
+from mechinterp.method import Method
+
 Z = 1.96
 MIN_CLUSTERS = 3
 Statistic = Callable[[pd.DataFrame], float]
@@ -121,9 +123,9 @@ def jackknife(table: pd.DataFrame, by: str, statistic: Statistic, level: float =
     return t_around(value, np.sqrt((len(clusters) - 1) * left_out.var()), len(clusters) - 1, level)
 
 
-def clustered(table: pd.DataFrame, by: str, statistic: Statistic, method: str, draws: int) -> Estimate:
+def clustered(table: pd.DataFrame, by: str, statistic: Statistic, method: Method, draws: int) -> Estimate:
     """The paper's percentile bootstrap over clusters, or our default jackknife."""
-    if method == "paper":
+    if method.bootstraps:
         return cluster_bootstrap(table, by, statistic, draws)
     return jackknife(table, by, statistic)
 

@@ -1,26 +1,46 @@
-"""Texts and their expected counts. Imports nothing from the rest of the package."""
+"""Texts and their expected counts, in registered sets."""
 
-from collections.abc import Callable, Iterator
+import re
+from dataclasses import replace
 from functools import cache
 
-from mechinterp.stimuli import core
-from mechinterp.stimuli import further as arms
-from mechinterp.stimuli.item import CONTROL, FAMILIES, REPEATED, Item
+from mechinterp.errors import UserError
+from mechinterp.registered import imported, registry
+from mechinterp.stimuli.item import CONTROL, FAMILIES, REPEATED, Item, StimulusSet
 
-__all__ = ["CONTROL", "FAMILIES", "REPEATED", "SETS", "VERSION", "Item", "items_of"]
+__all__ = ["CONTROL", "FAMILIES", "REPEATED", "VERSION", "Item", "items_of", "set_called", "set_names"]
 
 VERSION = 1  # rises whenever an existing item's text or expected count changes
-
-SETS: dict[str, Callable[[], Iterator[Item]]] = {
-    "core": core.core_items,
-    "never-cycled": arms.never_cycled_items,
-    "extension": arms.extension_items,
-    "period": arms.period_items,
-    "shuffled": arms.shuffled_items,
-    "punctuation": arms.punctuation_items,
+CUSTOM = "custom"  # the set of a user's stimulus file
+_SETS = {
+    "core": "mechinterp.stimuli.core:CORE",
+    "never-cycled": "mechinterp.stimuli.further:NEVER_CYCLED",
+    "extension": "mechinterp.stimuli.further:EXTENSION",
+    "period": "mechinterp.stimuli.further:PERIOD",
+    "punctuation": "mechinterp.stimuli.further:PUNCTUATION",
+    "shuffled": "mechinterp.stimuli.further:SHUFFLED",  # slow to build, so searched last for an id
 }
+
+
+def set_names() -> list[str]:
+    return list(registry("stimuli", _SETS))
+
+
+@cache
+def set_called(name: str) -> StimulusSet:
+    """A stimulus file's set has the default properties, and so has one whose package is not here."""
+    path = _SETS.get(name) or (None if name == CUSTOM else registry("stimuli", _SETS).get(name))
+    return imported(name, path) if path else StimulusSet(tuple)
 
 
 @cache
 def items_of(set_name: str) -> tuple[Item, ...]:
-    return tuple(SETS[set_name]())
+    items = tuple(replace(item, set=set_name) for item in set_called(set_name).items())
+    for item in items:
+        # An id names files, and clips and tables are matched to it in lower case.
+        if not re.fullmatch(r"[\w-]+", item.id) or item.id != item.id.lower() or item.family not in FAMILIES:
+            raise UserError(
+                f"The item {item.id!r} of the set {set_name} needs an id of lower-case letters, digits, "
+                f"hyphens and underscores, and a family among {', '.join(FAMILIES)}."
+            )
+    return items

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from mechinterp.stimuli.item import Carrier, Item, cycle
+from mechinterp.stimuli.item import Carrier, Item, StimulusSet, cycle
 
 WORD_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 SENTENCE_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -88,3 +88,6 @@ def core_items() -> Iterator[Item]:
         target, k = words[0], words.count(words[0])
         text = f"{phrase.capitalize()}."
         yield Item(f"nm_{template}", "numbers", template, text, k, target, k, (target,) * k)
+
+
+CORE = StimulusSet(core_items, language="en")

@@ -1,9 +1,10 @@
-"""The further arms. Each is its own set, and none is pooled with the core items."""
+"""The further sets. None is pooled with the core items."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from mechinterp.stimuli.core import CARRIERS
-from mechinterp.stimuli.item import Carrier, Item, cycle
+from mechinterp.stimuli.item import Carrier, Item, StimulusSet, cycle
 from mechinterp.stimuli.pool import never_cycled
 from mechinterp.stimuli.shuffle import aperiodic_orders
 
@@ -80,3 +81,9 @@ def punctuation_items() -> Iterator[Item]:
             for variant, block in blocks.items():
                 item_id = f"{carrier.item_id('pd', k)}_d{variant}"
                 yield carrier.item(item_id, units, "punctuation", variant, block)
+
+
+_further = partial(StimulusSet, main=False, paired=False, language="en")
+NEVER_CYCLED = _further(never_cycled_items, extends_core=True)
+EXTENSION = _further(extension_items, paired=True, extends_core=True, fixed_budget=8192)
+PERIOD, SHUFFLED, PUNCTUATION = map(_further, (period_items, shuffled_items, punctuation_items))

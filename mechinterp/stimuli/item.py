@@ -1,6 +1,6 @@
 """One text to be spoken, with what counting it should give."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 REPEATED = "word_rep"
@@ -28,6 +28,18 @@ class Item:
 
 
 @dataclass(frozen=True)
+class StimulusSet:
+    """Sets never pool. The defaults suit one of repeated items with their controls."""
+
+    items: Callable[[], Iterable[Item]]
+    main: bool = True  # its word arms have a gap of their own, and get conditions and likelihoods
+    paired: bool = True  # one item of each arm in a cell: they are captured, and left out together
+    extends_core: bool = False  # it carries on the core's counts, with controls that never cycle
+    language: str | None = None  # for a judge that would otherwise detect it
+    fixed_budget: int = 2048  # frames, under the paper's method
+
+
+@dataclass(frozen=True)
 class Carrier:
     """A sentence with a slot for k words."""
 
@@ -41,7 +53,7 @@ class Carrier:
         self,
         item_id: str,
         units: Sequence[str],
-        set_name: str,
+        set_name: str = "core",
         variant: str = "",
         block: str | None = None,
     ) -> Item:

@@ -19,6 +19,7 @@ from mechinterp.store import atomic, tables
 from mechinterp.store.listing import as_stored, is_litter, visible
 from mechinterp.store.version import FORMAT_VERSION, require_readable
 
+FRAMES = "frames"  # the folder of generated takes
 _LOCK = ".lock"
 _RECORDS_A_FILE = 16
 Records = dict[str, dict[str, Any]]  # by take id
@@ -64,7 +65,6 @@ class RunFolder:
         self.path = Path(path)
         self.study_path = self.path / self.index
         self.report_path = self.path / "report.html"
-        self._read: dict[str, tuple[list[Path], Records]] = {}
 
     def require_ours_and_writable(self) -> None:
         """Refuse a folder that holds someone else's files, or that cannot be made. Writes nothing."""
@@ -96,6 +96,14 @@ class RunFolder:
         require_readable(self.study_path, study["format_version"])
         return study
 
+    def study_stamp(self) -> tuple[int, int] | None:
+        """Changes whenever the index is written."""
+        return (
+            (status.st_ino, status.st_mtime_ns)
+            if self.study_path.is_file() and (status := self.study_path.stat())
+            else None
+        )
+
     def write_study(self, study: dict[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         stamp = {"format": self.format, "format_version": FORMAT_VERSION}
@@ -124,17 +132,14 @@ class RunFolder:
         while group := dict(islice(waiting, _RECORDS_A_FILE)):
             self.add_records(kind, group)
 
-    def has_records(self, kind: str) -> bool:
-        return bool(visible(self.path / kind, "*.json"))
+    def record_files(self, kind: str) -> list[Path]:
+        return visible(self.path / kind, "*.json")
 
     def records(self, kind: str) -> Records:
-        paths = visible(self.path / kind, "*.json")
-        if kind not in self._read or self._read[kind][0] != paths:
-            merged: Records = {}
-            for path in paths:
-                merged |= read_json(path, "Delete it, and run again to redo that batch.")
-            self._read[kind] = paths, merged
-        return dict(self._read[kind][1])
+        merged: Records = {}
+        for path in self.record_files(kind):
+            merged |= read_json(path, "Delete it, and run again to redo that batch.")
+        return merged
 
     def set_aside(self, path: Path) -> None:
         """For a file that no longer describes the folder. Nothing reads it there, and nothing is lost."""
@@ -152,28 +157,6 @@ class RunFolder:
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
         atomic.write_text(self.file(f"{name}.csv"), tables.as_csv(table))
-
-    def write_results(
-        self, results: dict[str, pd.DataFrame], summary: dict[str, Any], patching: bool = False
-    ) -> None:
-        """Replace the patching results, or all the others, and set aside the tables that they outdate."""
-        old = self.summary()
-        listed = old.pop("tables", [])
-        kept = [name for name in listed if name.startswith("patching") != patching]
-        for name, table in results.items():
-            self.write_table(f"results/{name}", table)
-        summary = {key: value for key, value in old.items() if (key == "patching") != patching} | summary
-        self.write_summary(summary | {"tables": [*kept, *results]})
-        for path in self.path.glob("results/*.csv"):
-            if path.stem in listed and path.stem not in (*kept, *results):
-                self.set_aside(path)
-
-    def summary(self) -> dict[str, Any]:
-        path = self.path / "results" / "summary.json"
-        return read_json(path, "Delete it, and analyze again.") if path.exists() else {}
-
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        atomic.write_text(self.file("results", "summary.json"), as_json(summary))
 
 
 def read_tables(folder: Path, names: Iterable[str]) -> dict[str, pd.DataFrame]:

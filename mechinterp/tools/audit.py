@@ -13,16 +13,17 @@ from mechinterp.analysis.result import Result
 from mechinterp.errors import UserError
 from mechinterp.judge import DEFAULT_JUDGE
 from mechinterp.judge.counts import count_units
+from mechinterp.progress import progress
+from mechinterp.report.sections import Plot, Section
+from mechinterp.report.style import GUIDE, Axes, figure, log_ticks, other_style
+from mechinterp.runs import selection
 from mechinterp.stimuli import CONTROL, REPEATED, Item
 from mechinterp.stimuli.item import Carrier
 from mechinterp.store.listing import composed, visible
 from mechinterp.store.places import distinct_labels
-from mechinterp.store.tables import read_rows
-from mechinterp.run import selection
-from mechinterp.progress import progress
 
 if TYPE_CHECKING:
-    from mechinterp.judge.hearing import Judge
+    from mechinterp.judge.records import Judge
 
 Audio = Float[np.ndarray, " sample"]
 RATE = 16_000
@@ -51,7 +52,7 @@ def _heard(judge: "Judge", audio: Audio, item: Item) -> tuple[str, list[str] | N
     from mechinterp.judge.hearing import hear
 
     hearing = hear(judge, audio, RATE, item)
-    return hearing["transcript"], hearing["words"] and [word.word for word in hearing["words"]]
+    return hearing.transcript, None if hearing.words is None else [word.word for word in hearing.words]
 
 
 def _trials(say: Callable[[str], Audio], items: Sequence[Item], words: Sequence[str]) -> Iterator[tuple]:
@@ -178,7 +179,7 @@ def audit(
 ) -> Result:
     """Audit a judge on the items' words as Piper `voices` say them, or on one-word `clips`."""
     from mechinterp.backbones.piper_voice import PiperVoice
-    from mechinterp.judge.hearing import load_judge
+    from mechinterp.judge.loading import load_judge
 
     if not counts or not all(1 <= n <= 256 for n in counts):
         raise UserError(f"counts must be from 1 to 256, not {list(counts)}.")
@@ -200,8 +201,34 @@ def audit(
     return _summarised(pd.DataFrame(trials), pd.DataFrame(heard))
 
 
-def words_missed(path: Path) -> set[str]:
-    """The words that a saved vocabulary audit found unmeasurable."""
-    return {
-        row["word"].lower() for row in read_rows(path, ["word", "measurable"]) if not row.flag("measurable")
-    }
+@figure
+def judge_audit(trials: pd.DataFrame, ax: Axes) -> None:
+    """From an audit's `trials`."""
+    for number, (column, name) in enumerate(
+        {"count": "the judge's count", "count_a": "matches in its transcript"}.items()
+    ):
+        ratios = (trials[column] / trials["true"]).groupby(trials["true"])
+        style = other_style(number)
+        ax.plot(ratios.mean(), label=name, **style)
+        low, high = ratios.quantile(0.1), ratios.quantile(0.9)
+        ax.fill_between(low.index, low, high, color=style["color"], alpha=0.15, linewidth=0)
+    ax.axhline(1, **GUIDE)
+    log_ticks(ax, trials["true"], "Copies in the audio")
+    ax.set(ylabel="Counted ÷ true", ylim=(-0.03, max(1.1, ax.get_ylim()[1])))
+
+
+SECTIONS = (
+    Section(
+        "counting",
+        "Known copies",
+        "Joined copies are easier to count than a model's own repeats.",
+        ("counting",),
+        (Plot(judge_audit, "trials", "The mean over trials; the band holds the middle 80%."),),
+    ),
+    Section(
+        "vocabulary",
+        "Vocabulary",
+        "A word heard in these voices may still be missed in another.",
+        ("vocabulary",),
+    ),
+)

@@ -1,17 +1,16 @@
 """`doctor`: does this checkpoint work here, as the engine assumes?"""
 
-from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
+from mechinterp.api import speak
 from mechinterp.backbones.protocol import Backbone, Model
 from mechinterp.backbones.registry import load
 from mechinterp.engine.conformance import Check, conformance
 from mechinterp.errors import UserError
 from mechinterp.judge.normalise import word_error_rate, words_of
 from mechinterp.stimuli import Item
-from mechinterp.api import speak
 
 SENTENCE = "The dog ran across the field and then left the room."
 _SHORTER = "The bell rang twice."
@@ -19,13 +18,14 @@ _SEEDS, _MAX_FRAMES_S, _TEXT_FRAMES, _MAX_ERROR = (0, 1, 2), 12, 40, 0.3
 
 
 def _intelligible(model: Model, sentence: str, judge: str | None) -> Check:
-    from mechinterp.judge.hearing import hear, load_judge
+    from mechinterp.judge.hearing import hear
+    from mechinterp.judge.loading import load_judge
 
     listener = load_judge(judge or model.default_judge, model.device) if model.frame_rate else None
     item = Item("sentence", "sentence_rep", "", sentence, 1, words_of(sentence)[0], 1, (), "custom")
     budget = round(_MAX_FRAMES_S * model.frame_rate) if model.frame_rate else _TEXT_FRAMES
     transcripts = [
-        hear(listener, output, model.sample_rate, item)["transcript"] if listener else output
+        hear(listener, output, model.sample_rate, item).transcript if listener else output
         for output in speak(model, sentence, _SEEDS, max_frames=budget)
     ]
     # The middle take, so that one unlucky draw decides nothing.

@@ -8,18 +8,24 @@ import pandas as pd
 
 from mechinterp.analysis.result import Result
 from mechinterp.errors import UserError, unknown
+from mechinterp.flow import report as flow
+from mechinterp.progress import note
 from mechinterp.report.markup import as_latex, as_markdown
-from mechinterp.report.sections import SECTIONS, plots_of, sections_of
+from mechinterp.report.sections import Section, present
 from mechinterp.report.style import FORMATS, WIDTHS, as_image
+from mechinterp.runs.experiment import sections
+from mechinterp.runs.run import Run
+from mechinterp.runs.stages.report import shortfalls
 from mechinterp.store.exports import write_exports
 from mechinterp.store.run_folder import as_json, digest, read_results
 from mechinterp.store.tables import as_csv
-from mechinterp.tools.panel import panel
-from mechinterp.progress import note
-from mechinterp.run.stages.report import shortfalls
-from mechinterp.run.run import Run
+from mechinterp.tools import audit, panel
 
 Source = str | Path | Run | Result
+
+
+def every_section() -> list[Section]:
+    return [*panel.SECTIONS, *sections(), *audit.SECTIONS, *flow.SECTIONS]
 
 
 def _result_of(source: Source) -> Result | None:
@@ -28,11 +34,11 @@ def _result_of(source: Source) -> Result | None:
         return source
     path = source.path if isinstance(source, Run) else Path(source)
     if (path / "study.json").exists():
-        if not (run := Run(path)).summary:
+        if not (result := (run := Run(path)).result).summary:
             raise UserError(f"{path} has no results yet. Run: mechinterp analyze {path}")
         if lines := shortfalls(run):
             note(f"{path} is not finished. {' '.join(lines)}")
-        return run.result
+        return result
     return Result(*read_results(path)) if (path / "summary.json").exists() else None
 
 
@@ -40,19 +46,17 @@ def figure_tables(source: Source) -> dict[str, pd.DataFrame]:
     """By figure, the table behind each one that a run, a result or a folder of results allows."""
     if (result := _result_of(source)) is None:
         raise UserError(f"{source} is neither a run nor a folder of results.")
-    return {
-        plot.name: table for name in sections_of(result.summary) for plot, table in plots_of(result, name)
-    }
+    return {plot.name: table for x in present(every_section(), result) for plot, table in x.figures(result)}
 
 
 def _files(result: Result, formats: Sequence[str], widths: Sequence[str]) -> Iterator[tuple[str, bytes]]:
-    for section in sections_of(result.summary):
-        for plot, table in plots_of(result, section):
+    for section in present(every_section(), result):
+        for plot, table in section.figures(result):
             yield f"{plot.name}.csv", as_csv(table).encode()
             for width in widths:
                 drawn = plot.draw(table, width=WIDTHS[width]).figure
                 yield from ((f"{plot.name}-{width}.{kind}", as_image(drawn, kind)) for kind in formats)
-        for name in (name for name in SECTIONS[section].tables if name in result.tables):
+        for name in (name for name in section.tables if name in result.tables):
             yield f"tables/{name}.tex", as_latex(result.tables[name]).encode()
             yield f"tables/{name}.md", as_markdown(result.tables[name]).encode()
 
@@ -94,7 +98,9 @@ def export_figures(
             if "model" in result.summary
         }
         try:
-            results["panel"] = panel(pooled, methods.pop() if len(methods) == 1 else "default", bayes=False)
+            results["panel"] = panel.panel(
+                pooled, methods.pop() if len(methods) == 1 else "default", bayes=False
+            )
         except UserError as error:
             if not all(isinstance(source, Run) or Path(source, "study.json").exists() for source in pooled):
                 raise

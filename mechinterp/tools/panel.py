@@ -1,105 +1,74 @@
-"""Several runs or tables together: the panel, and the regression gate."""
+"""`panel`: statistics across checkpoints."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
+from functools import reduce
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from mechinterp.analysis import gate as gating
 from mechinterp.analysis import panel as pooling
-from mechinterp.analysis.panel_inside import panel_inside
 from mechinterp.analysis.result import Result
-from mechinterp.analysis.selection import baseline as without_ablations
 from mechinterp.analysis.selection import flagged
-from mechinterp.errors import UserError, require_method
-from mechinterp.judge.scoring import scored_by
+from mechinterp.errors import UserError
+from mechinterp.experiments.behavior import COUNT_PLOTS, COUNT_TABLES, UNPAIRED
+from mechinterp.method import Method, method_of
+from mechinterp.report.sections import Plot, Section, having
+from mechinterp.report.style import GUIDE, Axes, figure, one_row_each, other_style, plain
+from mechinterp.report.terminal import result_text
+from mechinterp.report.wording import cell, estimate
+from mechinterp.runs.experiment import experiments, sections
+from mechinterp.runs.selection import words_missed
 from mechinterp.store.places import distinct_labels
-from mechinterp.tools.audit import words_missed
-from mechinterp.tools.score import score_files, unnamed_model
-from mechinterp.run.run import Run
+from mechinterp.tools.sources import Source, name_among, require_alike, run_of, tables_of
 
-Source: TypeAlias = str | Path | Run | pd.DataFrame
-
-
-def _run_of(source: Source) -> Run | None:
-    if isinstance(source, str | Path) and (Path(source) / "study.json").exists():
-        return Run(source)
-    return source if isinstance(source, Run) else None
-
-
-def _tables(
-    sources: Sequence[Source], judge: str | None, stimuli: str | Path | None, method: str
-) -> list[pd.DataFrame]:
-    """Files of one name in two folders are two checkpoints, and so are unlike runs of one name."""
-    runs = [_run_of(source) for source in sources]
-    files = {
-        at: str(unnamed_model(Path(source)))
-        for at, source in enumerate(sources)
-        if isinstance(source, str | Path) and not runs[at]
-    }
-    labels, tables = distinct_labels(files.values()), []
-    for at, (source, run) in enumerate(zip(sources, runs, strict=True)):
-        if run:
-            table = run.scored(judge and run.judge_called(judge), method)
-            tables.append(table.assign(model=_name_among(run, runs)))
-        elif isinstance(source, str | Path):
-            tables.append(score_files(Path(source), labels[files[at]], judge, stimuli, method))
-        else:
-            tables.append(scored_by(source, method))
-    return tables
+_GAP_LABEL = "Gap (points)"
+_PRINTED = (
+    "checkpoints",
+    "gaps",
+    "intervals",
+    "hierarchical",
+    "specification_summary",
+    "exclusions",
+    "inside",
+)
 
 
-def _name_among(run: Run, runs: Iterable[Run | None]) -> str:
-    namesakes = [other for other in runs if other and other.study.name == run.study.name]
-    if all(other.maker == run.maker for other in namesakes):
-        return str(run.study.name)
-    folders = distinct_labels(str(other.path.resolve()) for other in namesakes)
-    first = next(other for other in namesakes if other.maker == run.maker)
-    return f"{run.study.name} ({folders[str(first.path.resolve())]})"
-
-
-def _require_alike(takes: pd.DataFrame, method: str, one_judge_by: list[str]) -> None:
-    """Refuse to pool or pair takes that answer different questions."""
-    versions = takes.drop_duplicates(["item_id", "text", "units"])
-    for item_id in versions.item_id[versions.item_id.duplicated()]:
-        first, second, *_ = versions[versions.item_id == item_id].itertuples()
-        raise UserError(
-            f"The item {item_id} is {first.text[:80]!r} ({first.units}) for {first.model}, and "
-            f"{second.text[:80]!r} ({second.units}) for {second.model}. Use the same stimuli throughout."
+def _pooled(runs: Mapping[str, Result], method: Method) -> Result:
+    """Each experiment's own pooling. Their tables named `inside` become one."""
+    pools = {name: experiment.pool for name, experiment in experiments().items() if experiment.pool}
+    runs, pooled = (
+        {name: x for name, x in runs.items() if pools.keys() & x.summary["made_from"].keys()},
+        Result(),
+    )
+    if other := [name for name, x in runs.items() if x.summary.get("method") != method.name]:
+        pooled.add("inside", Result.missing(f"{other[0]} was not analysed by the {method.name} method"))
+    elif runs:
+        parts = {name: pool(runs, method) for name, pool in pools.items()}
+        for name, part in parts.items():
+            pooled.add(name, part)
+        pooled.tables["inside"] = reduce(
+            pd.merge, (x.tables["inside"] for x in parts.values() if "inside" in x.tables)
         )
-    heard = takes[~takes.degenerate]
-    for _, rows in heard.groupby(one_judge_by) if one_judge_by else [(None, heard)]:
-        if len(judged := rows[rows.judge.fillna("") != ""].drop_duplicates("judge")) > 1:
-            first, second, *_ = judged.itertuples()
-            raise UserError(
-                f"Takes of {first.model} were judged by {first.judge}, and takes of {second.model} by "
-                f"{second.judge}. Use one judge."
-            )
-    if method != "paper" and len(ways := heard.groupby("counted_by").model.first()) > 1:
-        raise UserError(
-            f"Takes of {ways['sound']} were counted by sound, and takes of {ways['transcript']} from "
-            "transcripts, which miscount more. Give all the same way."
-            + " A panel can also use --method paper, which counts every transcript."
-            * bool(one_judge_by)
-        )
+    return pooled
 
 
 def panel(
     sources: Iterable[Source],
-    method: str = "default",
+    method: str | Method = "default",
     bayes: bool = True,
     judge: str | None = None,
     stimuli: str | Path | None = None,
     audit: str | Path | None = None,
 ) -> Result:
     """Statistics across checkpoints, from run folders, tables of takes or folders of clips."""
-    require_method(method)
+    method = method_of(method)
     sources = [sources] if isinstance(sources, Source) else list(sources)
     deaf_to = words_missed(Path(audit)) if audit else set()
-    runs = [run for run in map(_run_of, sources) if run]
-    deaf_to.update(*(run.plan["deaf_to"] for run in runs))
-    takes = pd.concat(_tables(sources, judge, stimuli, method), ignore_index=True)
+    runs = [run for run in map(run_of, sources) if run]
+    deaf_to.update(*(run.plan.deaf_to for run in runs))
+    takes = pd.concat(tables_of(sources, judge, stimuli, method), ignore_index=True)
     if len(twice := takes[takes.duplicated(["model", "condition", "item_id", "seed"])]):
         first = twice.iloc[0]
         raise UserError(
@@ -108,45 +77,105 @@ def panel(
         )
     if len(split := takes.groupby("model").architecture.nunique().loc[lambda n: n > 1]):
         raise UserError(f"The model {split.index[0]!r} is listed under several architectures.")
-    _require_alike(takes, method, ["model"])
-    result = pooling.panel(flagged(takes, deaf_to), method, bayes)
-    analysed = {_name_among(run, runs): run.result for run in runs if run.summary}
-    analysed = {
-        name: x
-        for name, x in analysed.items()
-        if x.summary.keys() & {"rank", "probe", "jacobian", "flatness"}
-    }
-    if other := [name for name, x in analysed.items() if x.summary.get("method") != method]:
-        result.add("inside", Result.missing(f"{other[0]} was not analysed by the {method} method"))
-    elif analysed:
-        inside = panel_inside(analysed, method)
-        result = Result(result.tables | inside.tables, result.summary | inside.summary)
-    return result
+    require_alike(takes, method, ["model"])
+    analysed = {name_among(run, runs): result for run in runs if (result := run.result).summary}
+    return pooling.panel(flagged(takes, deaf_to), method, bayes) | _pooled(analysed, method)
 
 
-def gate(
-    baseline: Source,
-    candidate: Source,
-    alpha: float = 0.05,
-    judge: str | None = None,
-    stimuli: str | Path | None = None,
-) -> pd.DataFrame:
-    """Exact rates paired by item. Counting got worse beyond noise if `worse` is true in any row."""
-    if not 0 < alpha <= 0.5:
-        raise UserError(f"alpha must be above 0 and at most 0.5, not {alpha}.")
-    tables = _tables([baseline, candidate], judge, stimuli, "default")
-    tables = [plain if len(plain := without_ablations(table)) else table for table in tables]
-    _require_alike(pd.concat(tables), "default", [])
-    return gating.gate(tables[0], tables[1], alpha)
+def panel_text(result: Result) -> str:
+    return result_text(result, [*SECTIONS, *sections()], _PRINTED)
 
 
-def write_panel(out: Path, result: Result, sources: Iterable[Source], method: str) -> Path:
+def write_panel(out: Path, result: Result, sources: Iterable[Source], method: str) -> None:
     """The panel's tables and its report."""
-    from mechinterp.run.stages.report import provenance_of, published_for, write_results
+    from mechinterp.report.folder import write_results
+    from mechinterp.runs.stages.report import provenance_of, published_for
 
-    provenance, runs = {"Method": method}, [run for run in map(_run_of, sources) if run]
-    for run in runs:
-        provenance[_name_among(run, runs)] = ". ".join(f"{k}: {v}" for k, v in provenance_of(run).items())
-    files = (str(Path(x).absolute()) for x in sources if isinstance(x, str | Path) and not _run_of(x))
+    provenance, runs = {"Method": method}, {run: run.result for run in map(run_of, sources) if run}
+    for run, own in runs.items():
+        provenance[name_among(run, runs)] = ". ".join(f"{k}: {v}" for k, v in provenance_of(run, own).items())
+    files = (str(Path(x).absolute()) for x in sources if isinstance(x, str | Path) and not run_of(x))
     provenance |= dict.fromkeys(distinct_labels(files).values(), "transcripts or clips from another system")
-    return write_results(out, "Do these checkpoints lose count?", result, provenance, published_for(runs))
+    title = "Do these checkpoints lose count?"
+    write_results(out, title, result, [*SECTIONS, *sections()], provenance, published_for(runs))
+
+
+@figure
+def forest(gaps: pd.DataFrame, ax: Axes) -> None:
+    """From a panel's `checkpoints` or `intervals`, or the two stacked."""
+    gaps = (
+        gaps.reindex(columns=["model", "construction", "gap", "low", "high"])
+        .dropna(subset="gap")
+        .reset_index(drop=True)
+    )
+    for number, (column, name) in enumerate(
+        {"model": "one checkpoint", "construction": "all checkpoints"}.items()
+    ):
+        if len(rows := gaps[gaps[column].notna()]):
+            style = other_style(number)
+            ax.plot(rows.gap, rows.index, linestyle="", label=name, **style)
+            ax.hlines(rows.index, rows.low, rows.high, color=style["color"])
+    ax.axvline(0, **GUIDE)
+    one_row_each(ax, [plain(name) for name in gaps.model.astype(object).fillna(gaps.construction)])
+    ax.set_xlabel(_GAP_LABEL)
+
+
+@figure
+def specification_curve(specifications: pd.DataFrame, ax: Axes) -> None:
+    """From a panel's `specifications`."""
+    for number, (outcome, rows) in enumerate(specifications.dropna(subset="gap").groupby("outcome")):
+        style = other_style(number)
+        ax.plot(
+            np.arange(len(rows)) + 1,
+            np.sort(rows.gap),
+            linestyle="",
+            markersize=1.8,
+            label=f"in {outcome}",
+            **style,
+        )
+    ax.axhline(0, **GUIDE)
+    ax.set(xlabel="Specifications, in order of gap", ylabel=_GAP_LABEL)
+
+
+def _in_words(summary: Mapping[str, Any]) -> str:
+    if not (widest := summary.get("widest_interval")):
+        return ""
+    return (
+        f". Checkpoints: {summary['checkpoints']}. Architectures: {summary['architectures']}. The gap is "
+        f"{estimate(widest, 'gap', ' points')} by the widest interval ({widest['construction']}); the mean "
+        f"checkpoint gap is {estimate(summary['checkpoint_mean'], 'gap')}, sign test p = "
+        f"{cell(summary['sign_test_p'])}"
+    )
+
+
+_FOREST = Plot(
+    forest,
+    "checkpoints",
+    "Each checkpoint's gap, then the pooled gap under each way of making a 95% interval.",
+    lambda table, result: pd.concat([table, result.tables["intervals"]], ignore_index=True),
+)
+_CURVE = Plot(
+    specification_curve,
+    "specifications",
+    "The gap under every combination of analysis choices.",
+    having("gap"),
+)
+SECTIONS = (
+    Section(
+        "panel",
+        "Panel",
+        "Checkpoints of one architecture are not independent evidence, and a few architectures say little "
+        "about the next.",
+        ("checkpoints", "intervals", "gaps", "specification_summary", *COUNT_TABLES),
+        (_FOREST, _CURVE, *COUNT_PLOTS),
+        _in_words,
+        UNPAIRED,
+    ),
+    Section(
+        "hierarchical",
+        "Hierarchical model",
+        "With few architectures, the prior shapes the answer for an unseen one.",
+        ("hierarchical",),
+    ),
+    Section("inside", "States across checkpoints", "Results of different methods cannot be pooled."),
+)

@@ -1,51 +1,31 @@
 """Scoring transcripts and audio from systems that we cannot load."""
 
+import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from mechinterp.errors import UserError, require_method, unknown
+from mechinterp.errors import UserError, unknown
 from mechinterp.judge import DEFAULT_JUDGE
 from mechinterp.judge.counts import units_among
 from mechinterp.judge.labels import PAPER_MIN_RMS
 from mechinterp.judge.normalise import words_of
-from mechinterp.judge.scoring import MEASUREMENTS, score_takes
-from mechinterp.stimuli import SETS, Item, items_of
+from mechinterp.judge.records import Hearing, Word
+from mechinterp.judge.scoring import HeardTake, score_takes
+from mechinterp.method import DEFAULT, Method, method_of
+from mechinterp.progress import note, progress
+from mechinterp.runs.conditions import take_id
+from mechinterp.runs.selection import Catalogue
+from mechinterp.stimuli import Item
 from mechinterp.store.listing import composed, visible
 from mechinterp.store.places import label
 from mechinterp.store.tables import Row, read_rows
-from mechinterp.run import selection
-from mechinterp.progress import note, progress
 
 _SEED_SUFFIX = re.compile(r"_s(?:eed)?(-?[0-9]+)")
-
-
-class Catalogue(Mapping[str, Item]):
-    """Every built-in item and the user's own, by id. A set is built only if an id needs it."""
-
-    def __init__(self, stimuli: str | Path | None = None) -> None:
-        self._items = {item.id: item for item in selection.items(stimuli=stimuli)}
-        self._unread = sorted(SETS, key=lambda name: name == "shuffled")  # the one slow set, last
-
-    def _read_until(self, item_id: str | None) -> None:
-        while self._unread and item_id not in self._items:
-            self._items |= {item.id: item for item in items_of(self._unread.pop(0))}
-
-    def __getitem__(self, item_id: str) -> Item:
-        self._read_until(item_id)
-        return self._items[item_id]
-
-    def __iter__(self) -> Iterator[str]:
-        self._read_until(None)
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        self._read_until(None)
-        return len(self._items)
 
 
 def _require_same_item(row: Row, item: Item) -> None:
@@ -91,7 +71,7 @@ def _require_no_ignored_edit(row: Row, take: Any, item: Item) -> None:
             )
 
 
-def _transcript_take(row: Row, default_model: str, catalogue: Catalogue) -> dict[str, Any]:
+def _transcript_take(row: Row, default_model: str, catalogue: Catalogue) -> HeardTake:
     item_id = composed(row["item_id"]).lower()
     if item_id not in catalogue:
         hint = "Your own items need --stimuli."
@@ -100,38 +80,41 @@ def _transcript_take(row: Row, default_model: str, catalogue: Catalogue) -> dict
     if not row["model"] and "model" in row:
         raise row.fault("the model is empty. Fill it in on every row, or remove the column.")
     model, seed, condition = row["model"] or default_model, row.integer("seed", 0), row["condition"]
-    return {
-        "model": model,
-        "architecture": row["architecture"] or model,
-        "condition": condition,
-        "take_id": row["take_id"] or f"{item_id}_s{seed}{'@' * bool(condition)}{condition}",
-        "item_id": item_id,
-        "seed": seed,
-        "transcript": " ".join(row["transcript"].split()),
-        "judge": row["judge"] and label(row["judge"]),
-        # Our own tables carry the words that were found by sound.
-        "words": [(word,) for word in row["heard"].split()] if row["counted_by"].lower() == "sound" else None,
-        "hit_cap": row.flag("hit_cap"),
-        **{name: row.number(name) for name in MEASUREMENTS},
-        **{name: row.integer(name, 0) for name in ("frames", "redraws") if row[name]},
-    }
+    # Our own tables carry the words that were found by sound.
+    words = list(map(Word, row["heard"].split())) if row["counted_by"].lower() == "sound" else None
+    seconds, rms, flatness = map(row.number, ("duration_s", "rms", "spectral_flatness"))
+    frames, redraws = (row.integer(name, 0) if row[name] else math.nan for name in ("frames", "redraws"))
+    return HeardTake(
+        item=catalogue[item_id],
+        hearing=Hearing(" ".join(row["transcript"].split()), words, seconds, rms, flatness),
+        take_id=row["take_id"] or take_id(item_id, seed, condition),
+        seed=seed,
+        condition=condition,
+        model=model,
+        architecture=row["architecture"] or model,
+        judge=row["judge"] and label(row["judge"]),
+        hit_cap=row.flag("hit_cap"),
+        frames=frames,
+        redraws=redraws,
+        duration_ratio=row.number("duration_ratio"),
+    )
 
 
-def _scored_transcripts(path: Path, model: str, catalogue: Catalogue, method: str) -> pd.DataFrame:
+def _scored_transcripts(path: Path, model: str, catalogue: Catalogue, method: Method) -> pd.DataFrame:
     takes, first_seen = [], dict[tuple, str]()
     rows = list(read_rows(path, ["item_id", "transcript"]))
     for row in rows:
         takes.append(take := _transcript_take(row, model, catalogue))
-        key = tuple(take[name] for name in ("model", "condition", "item_id", "seed"))
+        key = take.model, take.condition, take.item.id, take.seed
         if key in first_seen:
             raise row.fault(
-                f"{take['item_id']} is already on {first_seen[key]} with the same model, condition "
+                f"{take.item.id} is already on {first_seen[key]} with the same model, condition "
                 "and seed. Give each take of an item its own seed."
             )
         first_seen[key] = row.where.rpartition(", ")[2]
     if not takes:
         raise UserError(f"{path} has a header and no rows.")
-    table = score_takes(takes, catalogue, method)
+    table = score_takes(takes, method)
     if "counted_by" in rows[0]:
         for row, scored in zip(rows, table.itertuples(), strict=True):
             _require_no_ignored_edit(row, scored, catalogue[scored.item_id])
@@ -149,7 +132,7 @@ def _item_of_clip(path: Path, ids: set[str]) -> tuple[str, str, str]:
     return item_id, name[len(item_id) :], condition
 
 
-def _clip_takes(folder: Path, model: str, catalogue: Catalogue) -> dict[Path, dict[str, Any]]:
+def _clip_takes(folder: Path, model: str, catalogue: Catalogue) -> dict[Path, HeardTake]:
     from mechinterp.store.audio import SUFFIXES, clip_seconds
 
     paths = [path for path in visible(folder) if path.suffix.lower() in SUFFIXES]
@@ -170,37 +153,33 @@ def _clip_takes(folder: Path, model: str, catalogue: Catalogue) -> dict[Path, di
         clips_of[item_id, condition] += 1
         if (twin := first_seen.setdefault((item_id, condition, seed), path)) != path:
             raise UserError(f"{twin} and {path} are both seed {seed} of {item_id}. Remove or rename one.")
-        takes[path] = {
-            "model": model,
-            "architecture": model,
-            "condition": condition,
-            "take_id": composed(path.stem),
-            "item_id": item_id,
-            "seed": seed,
-        }
+        unheard = Hearing("")
+        takes[path] = HeardTake(
+            catalogue[item_id], unheard, composed(path.stem), seed, condition, model, model
+        )
     return takes
 
 
 def _audio_takes(
-    folder: Path, model: str, catalogue: Catalogue, name: str, method: str, device: str | None
-) -> list[dict[str, Any]]:
-    from mechinterp.judge.hearing import hear, load_judge
+    folder: Path, model: str, catalogue: Catalogue, name: str, method: Method, device: str | None
+) -> Iterator[HeardTake]:
+    from mechinterp.judge.hearing import hear
+    from mechinterp.judge.loading import load_judge
     from mechinterp.judge.pool import clip_mapper
     from mechinterp.store.audio import read_clip
 
     takes = _clip_takes(folder, model, catalogue)
     judge = load_judge(name, device)
     for take in takes.values():
-        judge.check(catalogue[take["item_id"]])
+        judge.check(take.item)
 
-    def heard(path: Path) -> dict[str, Any]:
-        return hear(judge, *read_clip(path), catalogue[takes[path]["item_id"]], method)
+    def heard(path: Path) -> HeardTake:
+        hearing = hear(judge, *read_clip(path), takes[path].item, method)
+        advance(1)
+        return takes[path]._replace(hearing=hearing, judge=label(name))
 
     with progress("Judging", len(takes)) as advance, clip_mapper(judge) as each:
-        for take, hearing in zip(takes.values(), each(heard, takes), strict=True):
-            take |= hearing | {"judge": label(name)}
-            advance(1)
-    return list(takes.values())
+        yield from each(heard, takes)
 
 
 def unnamed_model(path: Path) -> Path:
@@ -213,31 +192,30 @@ def score_files(
     model: str,
     judge: str | None,
     stimuli: str | Path | None,
-    method: str,
+    method: Method,
     device: str | None = None,
 ) -> pd.DataFrame:
     catalogue = Catalogue(stimuli)
     if not path.is_dir():
         return _scored_transcripts(path, model, catalogue, method)
     takes = _audio_takes(path, model, catalogue, str(judge or DEFAULT_JUDGE), method, device)
-    return score_takes(takes, catalogue, method)
+    return score_takes(takes, method)
 
 
 def score(
     source: str | Path,
     judge: str | None = None,
     stimuli: str | Path | None = None,
-    method: str | None = None,
+    method: str | Method | None = None,
     device: str | None = None,
 ) -> pd.DataFrame:
     """The table of takes for a CSV of transcripts, a folder of clips, or a run folder by its own method."""
-    require_method(method or "default")
     path = Path(source)
     if not (path / "study.json").exists():
         return score_files(
-            path, composed(unnamed_model(path).name), judge, stimuli, method or "default", device
+            path, composed(unnamed_model(path).name), judge, stimuli, method_of(method or DEFAULT), device
         )
-    from mechinterp.run.run import Run
+    from mechinterp.runs.run import Run
 
     run = Run(path)
     return run.scored(judge and run.judge_called(judge), method)

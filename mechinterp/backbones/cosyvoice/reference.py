@@ -9,9 +9,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import WhisperFeatureExtractor
 
+from mechinterp.backbones.spectra import hifigan_mel, kaldi_fbank
 from mechinterp.backbones.voice import Voice
 from mechinterp.checkpoints.onnx import session_of
-from mechinterp.backbones.spectra import hifigan_mel, kaldi_fbank
 
 SAMPLE_RATE, MELS_A_TOKEN = 24_000, 2
 _LISTENING_RATE = 16_000

@@ -13,13 +13,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechinterp.accel.linear import fast_linear
 from mechinterp.backbones import needs
 from mechinterp.backbones.cosyvoice.recipe import Recipe
 from mechinterp.backbones.cosyvoice.reference import Reference
 from mechinterp.checkpoints.loading import checkpoint_file
-from mechinterp.device import seeded
-from mechinterp.accel.linear import fast_linear
 from mechinterp.checkpoints.weights import filled, read_weights, renamed
+from mechinterp.device import seeded
 from mechinterp.errors import UserError
 
 _OLDER_NAMES: dict[str, str | None] = {

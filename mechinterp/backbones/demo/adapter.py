@@ -8,11 +8,11 @@ from jaxtyping import Float, Int
 from safetensors.torch import load_file
 from torch import Tensor
 
+from mechinterp.backbones import stacked_mels
 from mechinterp.backbones.causal_lm import CausalLmBackbone
 from mechinterp.backbones.demo import codec
 from mechinterp.backbones.demo.lexicon import MAX_WORDS, STOP, Lexicon, split_text
 from mechinterp.backbones.protocol import Prompt
-from mechinterp.backbones import stacked_mels
 from mechinterp.checkpoints.loading import revision_of
 from mechinterp.errors import UserError
 from mechinterp.judge import SMALL_JUDGE

@@ -13,9 +13,9 @@ from mechinterp.backbones.lookup import looked_up
 from mechinterp.backbones.protocol import Backbone, Draw, Prompt
 from mechinterp.backbones.qwen3_tts.codec import Codec
 from mechinterp.backbones.qwen3_tts.talker import RENAMES, Qwen3Tts
+from mechinterp.backbones.spectra import hifigan_mel
 from mechinterp.backbones.voice import Voice
 from mechinterp.checkpoints.loading import checkpoint_folder, expecting, loading, read_config, revision_of
-from mechinterp.backbones.spectra import hifigan_mel
 from mechinterp.checkpoints.weights import filled, read_safetensors, renamed
 from mechinterp.errors import UserError, unknown
 from mechinterp.sampling import Sampling

@@ -10,8 +10,8 @@ from transformers import MimiConfig, MimiModel
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as omni
 from transformers.models.qwen3_omni_moe.configuration_qwen3_omni_moe import Qwen3OmniMoeCode2WavConfig
 
-from mechinterp.checkpoints.loading import load_strictly, read_config
 from mechinterp.accel.linear import fast_linear
+from mechinterp.checkpoints.loading import load_strictly, read_config
 from mechinterp.checkpoints.weights import filled, read_safetensors, renamed, under
 
 _CHUNK, _CONTEXT = 300, 25  # frames

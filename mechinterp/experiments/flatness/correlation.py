@@ -14,6 +14,7 @@ from mechinterp.analysis.attention import MEASURES
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.selection import ARMS, baseline, counted, word_arms
 from mechinterp.analysis.stored import Store, captured
+from mechinterp.method import DEFAULT, Method
 from mechinterp.stats.correlation import MIN_CELLS, MIN_ITEMS, fisher_interval, pooled_z
 from mechinterp.stats.intervals import Estimate, jackknife
 from mechinterp.stimuli import Item
@@ -22,7 +23,7 @@ _TOO_FEW = Estimate(reason=f"needs {MIN_CELLS} counts at which {MIN_ITEMS} takes
 
 
 def measure_flatness(
-    takes: pd.DataFrame, store: Store, items: Mapping[str, Item], method: str
+    takes: pd.DataFrame, store: Store, items: Mapping[str, Item], method: Method
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Flatness of the deepest stored block's head average, and each head's largest share."""
     averaged, by_head = [], {}
@@ -35,7 +36,7 @@ def measure_flatness(
         for layer in sorted(stored.attention_layers):
             weights = stored.attention_at(layer)
             on_units = weights[:, :, columns]
-            if method != "paper":
+            if not method.pooled_flatness:
                 on_units = on_units[:, attention.first_frame_seeing(on_units) :]
             heads |= {f"{layer}.{h}": x for h, x in enumerate(attention.flatness(on_units)[:, 0])}
         located = attention.attention_boundaries(weights.mean(0), columns, item.k)[1]
@@ -54,23 +55,23 @@ def _z(rows: pd.DataFrame, columns: list[str], error: str) -> tuple[np.ndarray, 
     return pooled_z(rows[columns].to_numpy(float), rows[error].to_numpy(float), _cells(rows))
 
 
-def correlation(rows: pd.DataFrame, measure: str, error: str, method: str) -> Estimate:
+def correlation(rows: pd.DataFrame, measure: str, error: str, method: Method) -> Estimate:
     """Pearson's r within (model, k) cells, pooled. Our interval allows for shared templates."""
     rows = rows.dropna(subset=measure)
     (z,), (weight,) = _z(rows, [measure], error)
     if np.isnan(z):
         return _TOO_FEW
     independent = fisher_interval(z, weight)
-    if method == "paper":
+    if method.pooled_flatness:
         return independent.mapped(np.tanh)
     estimate = jackknife(rows, "template", lambda sample: _z(sample, [measure], error)[0][0])
     return estimate.covering(independent).mapped(np.tanh)
 
 
-def correlations(table: pd.DataFrame, method: str) -> Result:
+def correlations(table: pd.DataFrame, method: Method) -> Result:
     """From the per-take table of one checkpoint or of several."""
     table = table.assign(signed=table.error, absolute=table.error.abs())
-    errors = ("signed",) if method == "paper" else ("absolute", "signed")
+    errors = ("signed",) if method.pooled_flatness else ("absolute", "signed")
     rows = [
         {"arm": arm, "measure": measure, "error": error}
         | correlation(table[table.family == family], measure, error, method).named("r")
@@ -110,11 +111,11 @@ def held_out_head(rows: pd.DataFrame, heads: list[str]) -> Estimate:
 
 
 def flatness_analysis(
-    takes: pd.DataFrame, store: Store, items: Mapping[str, Item], method: str = "default"
+    takes: pd.DataFrame, store: Store, items: Mapping[str, Item], method: Method = DEFAULT
 ) -> Result:
-    scored = word_arms(counted(baseline(takes), method, () if method == "paper" else None))
+    scored = word_arms(counted(baseline(takes), method))
     scored = scored.assign(error=scored["count"] / scored.k - 1)
-    if method == "paper":  # attention from the first seed, but the error of all seeds
+    if method.pooled_flatness:  # attention from the first seed, but the error of all seeds
         scored["error"] = scored.groupby("item_id").error.transform("mean")
     rows = scored[scored.take_id.isin(captured(takes, store, method).take_id)]
     if rows.empty or not store[rows.take_id.iloc[0]].attention_layers:
@@ -126,7 +127,7 @@ def flatness_analysis(
     result.summary["not_measurable"] = len(rows) - int(table.entropy.notna().sum())
 
     repeated = table[table.family == ARMS["repeated"]].dropna(subset="entropy")
-    if method != "paper" and len(repeated):
+    if not method.pooled_flatness and len(repeated):
         heads = list(by_head.columns)
         repeated = repeated.assign(absolute=repeated.error.abs()).join(by_head, on="take_id")
         places = np.array([name.split(".") for name in heads], int)

@@ -13,6 +13,7 @@ from mechinterp.analysis.attention import unit_columns
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.selection import ARMS, word_arms
 from mechinterp.analysis.stored import Store, Stored, captured
+from mechinterp.method import DEFAULT
 from mechinterp.stimuli import REPEATED, Item
 
 _LEADS = (0, 1, -1)  # a head may look at the word being spoken, the next one or the last one
@@ -81,7 +82,7 @@ def slips(pointer: Float[np.ndarray, " copy"]) -> list[tuple[int, str, int, int]
 def pointing(takes: pd.DataFrame, store: Store, items: Mapping[str, Item], copies: pd.DataFrame) -> Result:
     """`copies` has a row for each unit heard: `take_id`, `copy`, `first_frame`, `last_frame`."""
     spoken = dict(iter(copies.groupby("take_id")))
-    rows = word_arms(captured(takes, store, "default"), min_k=4)
+    rows = word_arms(captured(takes, store, DEFAULT), min_k=4)
     rows = rows[rows.take_id.isin(spoken)]
     repeated = rows[rows.family == REPEATED]
     if repeated.exact.sum() < _MIN_TAKES or not store[rows.take_id.iloc[0]].attention_layers:

@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 
 from mechinterp.experiments.jacobian.verdict import HEADLINE, plan_windows
-from mechinterp.analysis.selection import flagged
 from mechinterp.progress import progress
-from mechinterp.run.run import Run
+from mechinterp.runs.workspace import Workspace
 
 _RECORDS = "maps"
 _TOP = 3  # singular values in the headline cell; the others get q alone
@@ -23,16 +22,17 @@ def _same_cells(windows: pd.DataFrame, at_once: int) -> Iterator[pd.DataFrame]:
             yield windows[windows.anchor.isin(anchors[start : start + at_once])].sort_values("anchor")
 
 
-def _measure(run: Run, pending: pd.DataFrame) -> None:
-    from mechinterp.engine.jacobian import RepetitionMap, differentiable
+def _measure(work: Workspace, pending: pd.DataFrame) -> None:
+    from mechinterp.backbones.protocol import autoregressive
+    from mechinterp.engine.jacobian import Jacobian, differentiable
 
-    takes, method, model = run.generated_takes(), run.study.method, run.model
+    takes, method, model = work.generated_takes(), work.method, autoregressive(work.model)
     with differentiable(model), progress("Measuring q", len(pending)) as advance:
         for take_id, rows in pending.groupby("take_id"):
-            maps, records = RepetitionMap(model, takes[take_id]), {}
+            jacobian, records = Jacobian(model, takes[take_id]), {}
             for lag, windows in rows.groupby("lag_frames"):
-                for group in _same_cells(windows, maps.anchors_at_once(lag)):
-                    linear = maps.linearise(group.anchor.unique().tolist(), lag)
+                for group in _same_cells(windows, jacobian.anchors_at_once(lag)):
+                    linear = jacobian.linearise(group.anchor.unique().tolist(), lag)
                     for cut, cell in group.groupby("cut_block"):
                         for key, spectrum in zip(
                             cell.key, linear.spectra(cut, cell.top.tolist(), method), strict=True
@@ -40,38 +40,36 @@ def _measure(run: Run, pending: pd.DataFrame) -> None:
                             records[key] = spectrum._asdict() | {"values": spectrum.values.tolist()}
                     advance(len(group))
                     del linear  # or two graphs would be in memory
-            run.folder.add_records(_RECORDS, records)
+            work.folder.add_records(_RECORDS, records)
 
 
-def _planned(run: Run) -> pd.DataFrame:
-    study = run.study
-    words = run.copies if study.q_windows == "words" else None
-    plan = plan_windows(
-        flagged(run.takes, run.plan["deaf_to"]), study.method, words, study.q_cells == "headline"
-    )
-    plan = plan.assign(cut_block=(plan.cut * run.plan["model"]["blocks"]).round().astype(int))
+def _planned(work: Workspace) -> pd.DataFrame:
+    study = work.study
+    words = work.copies if study.q_windows == "words" else None
+    plan = plan_windows(work.flagged, work.method, words, study.q_cells == "headline")
+    plan = plan.assign(cut_block=(plan.cut * work.plan.model.blocks).round().astype(int))
     window = ["take_id", "anchor", "lag_frames", "cut_block"]
-    headline = (plan.lag == HEADLINE[0]) & (plan.cut == HEADLINE[1]) & (run.study.method != "paper")
+    headline = (plan.lag == HEADLINE[0]) & (plan.cut == HEADLINE[1]) & (not work.method.power_iteration)
     plan["top"] = np.where(headline, _TOP, 1)
     plan["top"] = plan.groupby(window).top.transform("max")  # two lags can be the same window
     plan["key"] = [" ".join(map(str, row)) for row in plan[[*window, "top"]].to_numpy()]
-    made = run.generated()
+    made = work.made()
     plan["key"] = [
-        f"{key} {made[t].get('key', '')}".strip() for key, t in zip(plan.key, plan.take_id, strict=True)
+        f"{key} {made[t].key or ''}".strip() for key, t in zip(plan.key, plan.take_id, strict=True)
     ]
     return plan
 
 
-def pending_maps(run: Run, plan: pd.DataFrame | None = None) -> pd.DataFrame:
-    plan = _planned(run) if plan is None else plan
-    return plan[~plan.key.isin(run.folder.records(_RECORDS))].drop_duplicates("key")
+def pending_windows(work: Workspace, plan: pd.DataFrame | None = None) -> pd.DataFrame:
+    plan = _planned(work) if plan is None else plan
+    return plan[~plan.key.isin(work.folder.records(_RECORDS))].drop_duplicates("key")
 
 
-def measured_maps(run: Run) -> pd.DataFrame:
+def measured_windows(work: Workspace) -> pd.DataFrame:
     """Each planned window, with `q`, the next singular values, `converged` and `iterations`."""
-    if len(pending := pending_maps(run, plan := _planned(run))):
-        _measure(run, pending)
-    records = run.folder.records(_RECORDS)
+    if len(pending := pending_windows(work, plan := _planned(work))):
+        _measure(work, pending)
+    records = work.folder.records(_RECORDS)
     found = [records[key] for key in plan.key]
     values = np.array([(x["values"] + [np.nan] * _TOP)[:_TOP] for x in found]).reshape(-1, _TOP)
     return plan.drop(columns=["key", "top"]).assign(

@@ -13,6 +13,7 @@ from scipy.stats import wilcoxon
 
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.selection import baseline, word_arms
+from mechinterp.method import DEFAULT, Method
 from mechinterp.stats import intervals
 from mechinterp.stats.intervals import Estimate
 from mechinterp.stimuli import CONTROL, REPEATED
@@ -37,7 +38,7 @@ def _lags(frames: float, k: int, heard: float, period: int) -> dict[str, int]:
     return lags | ({"heard": max(_MIN_LAG, round(frames / heard))} if heard >= 2 else {})
 
 
-def _anchors(frames: int, lag: int, method: str, starts: np.ndarray | None) -> list[int]:
+def _anchors(frames: int, lag: int, method: Method, starts: np.ndarray | None) -> list[int]:
     last = frames - 2 * lag
     if last <= 0:
         return []
@@ -45,21 +46,23 @@ def _anchors(frames: int, lag: int, method: str, starts: np.ndarray | None) -> l
         starts = starts[starts <= last]
         return np.quantile(starts, [0.25, 0.5, 0.75], method="lower").tolist() if len(starts) else []
     # The paper's outer anchors sit on the carrier's words.
-    spaced = np.linspace(0, last, 3) if method == "paper" else np.linspace(0, last, 5)[1:-1]
+    spaced = np.linspace(0, last, 3) if method.outer_anchors else np.linspace(0, last, 5)[1:-1]
     return spaced.astype(int).tolist()
 
 
-def _pair_windows(pair: pd.DataFrame, starts: dict[str, np.ndarray] | None, method: str) -> Iterator[tuple]:
+def _pair_windows(
+    pair: pd.DataFrame, starts: dict[str, np.ndarray] | None, method: Method
+) -> Iterator[tuple]:
     if starts is not None and any(len(starts.get(t, ())) < 2 for t in pair.take_id):
         return
     for take in pair.itertuples():
         # q grows with the window, so by default both members of a pair share one.
-        basis = pair[pair.take_id == take.take_id] if method == "paper" else pair
+        basis = pair[pair.take_id == take.take_id] if method.own_windows else pair
         frames = float(basis.frames.mean())
         period = period_of(frames, take.k)
         if starts is not None:
             period = round(np.mean([np.median(np.diff(starts[t])) for t in basis.take_id]))
-        heard = float(basis["count_a" if method == "paper" else "count"].mean())
+        heard = float(basis["count_a" if method.ordered_scan else "count"].mean())
         for name, lag in _lags(frames, take.k, heard, period).items():
             own_starts = None if starts is None else starts[take.take_id]
             for anchor in dict.fromkeys(_anchors(take.frames, lag, method, own_starts)):
@@ -68,13 +71,13 @@ def _pair_windows(pair: pd.DataFrame, starts: dict[str, np.ndarray] | None, meth
 
 def plan_windows(
     takes: pd.DataFrame,
-    method: str,
+    method: Method,
     copies: pd.DataFrame | None = None,
     headline_only: bool = False,
 ) -> pd.DataFrame:
     """A row for each take, lag, anchor and cut. Given `copies`, windows follow the words heard."""
     rows = word_arms(baseline(takes), MIN_K)
-    rows = rows[~rows.hit_cap & ~(rows.unmeasurable if method == "paper" else rows.degenerate)]
+    rows = rows[~rows.hit_cap & ~(rows.unmeasurable if method.audits_own_takes else rows.degenerate)]
     starts = (
         None if copies is None else {t: part.first_frame.to_numpy() for t, part in copies.groupby("take_id")}
     )
@@ -91,9 +94,9 @@ def _geometric_mean(pairs: pd.DataFrame, column: str) -> tuple[Estimate, float]:
     return logs.mapped(np.exp), intervals.p_value_of(logs, pairs.template.nunique())
 
 
-def _cell(pairs: pd.DataFrame, method: str) -> dict[str, Any]:
+def _cell(pairs: pd.DataFrame, method: Method) -> dict[str, Any]:
     """The paper compares medians by their difference; our default, geometric means by their ratio."""
-    if method == "paper":
+    if method.medians:
         differences = pairs.repeated - pairs.control
         repeated, control, paired = (
             intervals.bootstrap_median(x, _DRAWS) for x in (pairs.repeated, pairs.control, differences)
@@ -104,7 +107,7 @@ def _cell(pairs: pd.DataFrame, method: str) -> dict[str, Any]:
         repeated, control = (_geometric_mean(pairs, arm)[0] for arm in ("repeated", "control"))
         paired, p_value = _geometric_mean(pairs.assign(ratio=pairs.repeated / pairs.control), "ratio")
         lower = paired.high < 1
-    if method == "paper" and len(pairs) < _MIN_PAIRS:
+    if method.medians and len(pairs) < _MIN_PAIRS:
         repeated = Estimate(repeated.value, reason=f"needs {_MIN_PAIRS} pairs, and there are {len(pairs)}")
     if repeated.reason:
         verdict = "not estimated"
@@ -114,7 +117,7 @@ def _cell(pairs: pd.DataFrame, method: str) -> dict[str, Any]:
             repeated = repeated._replace(reason="q is below 1, but no lower than for the controls")
     else:
         verdict = "contraction supported" if repeated.high < 1 else "inconclusive"
-    name = "difference" if method == "paper" else "ratio"
+    name = "difference" if method.medians else "ratio"
     return {
         "pairs": len(pairs),
         **repeated.named("repeated"),
@@ -125,7 +128,7 @@ def _cell(pairs: pd.DataFrame, method: str) -> dict[str, Any]:
     }
 
 
-def contraction(windows: pd.DataFrame, method: str = "default") -> Result:
+def jacobian_result(windows: pd.DataFrame, method: Method = DEFAULT) -> Result:
     """`windows` is a plan with `q` and `converged` filled in."""
     per_take = windows[windows.q > 0].groupby(["lag", "cut", *PAIR, "family"]).q.median()
     pairs = per_take.unstack("family").reindex(columns=[REPEATED, CONTROL]).dropna()

@@ -1,10 +1,20 @@
-"""Figures of the patching experiment."""
+"""Does writing the count coordinate move the count? Rank-1 patching, with a positive control."""
+
+from collections.abc import Mapping
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 
-from mechinterp.report.style import ARM_STYLES, GUIDE, figure, log_ticks, one_row_each, other_style
+from mechinterp.analysis.result import Result
+from mechinterp.experiments.patching.settings import Patching
+from mechinterp.report.sections import Plot, Section
+from mechinterp.report.style import ARM_STYLES, GUIDE, Axes, figure, log_ticks, one_row_each, other_style
+from mechinterp.report.terminal import table_text
+from mechinterp.report.wording import cell, estimate, is_missing
+from mechinterp.runs.experiment import Experiment
+from mechinterp.runs.run import Run
+from mechinterp.runs.workspace import Workspace
 
 
 @figure
@@ -42,3 +52,86 @@ def dose_response(doses: pd.DataFrame, ax: Axes) -> None:
     ax.axhline(0, **GUIDE)
     log_ticks(ax, doses.dose, "Dose (filled where it steers)")
     ax.set_ylabel("Effect toward the donor")
+
+
+def _with_bounds(cells: pd.DataFrame, result: Result) -> pd.DataFrame:
+    """The equivalence test, from shares of a full transfer to the units of a shift."""
+    summary = result.summary["patching"]
+    transfer, bound, limit = np.array(
+        [summary["full_transfer"]["value"], summary["bound"], summary.get("bound_limit")], float
+    )
+    return cells.assign(margin=limit * transfer if transfer > 0 else np.nan, bound=bound * transfer)
+
+
+def _detail(summary: Mapping[str, Any]) -> str:
+    parts = [f". The positive control is {summary['positive_control']['verdict']}"]
+    if not is_missing(summary["bound"]):
+        moved = estimate(summary["share_of_transfer"], "mean")
+        parts.append(
+            f"the count moved by {moved} of a full transfer, with a 90% bound of {cell(summary['bound'])}"
+        )
+    if summary["exploratory"]:
+        parts.append(f"this result is exploratory, since {', '.join(summary['exploratory_because'])}")
+    return "; ".join(parts)
+
+
+def patching_text(result: Result) -> str:
+    cells = result.tables["patching"][["kind", "layer", "runs", "changed", "shift", "low", "high"]]
+    finding = f"Patching: {_SECTION.finding(result.summary)}"
+    return "\n\n".join([table_text(result.tables["patching_doses"]), table_text(cells), finding])
+
+
+def _check(work: Workspace) -> None:
+    from mechinterp.engine.points import checked_layers
+
+    if work.has_frames:
+        checked_layers(cast(Any, work.model), work.study.table("patching").layers or [])
+
+
+def _run(work: Workspace) -> Result:
+    from mechinterp.experiments.patching.procedure import patch_and_judge  # with torch
+
+    return patch_and_judge(work)
+
+
+def patch_counts(run: Run) -> Result:
+    """The whole experiment, by the run's patching settings. Its results also go into the run folder."""
+    with (work := Workspace.on(run)).working():
+        return work.perform("patching")
+
+
+_SHIFTS = Plot(
+    patch_shifts,
+    "patching",
+    "The mean shift under each donor, with 95% intervals; for cross-k, positive is toward the donor's count. "
+    "A null needs the band inside the dashed lines.",
+    _with_bounds,
+)
+_DOSES = Plot(
+    dose_response,
+    "patching_doses",
+    "The positive control. The effect is the share of the donor's words gained for the carrier, and the "
+    "shift in ln(1 + count) for the others.",
+)
+_SECTION = Section(
+    "patching",
+    "Patching",
+    "A null covers only the directions, layers and frames that were patched.",
+    ("patching", "patching_doses"),
+    (_SHIFTS, _DOSES),
+    _detail,
+    {
+        "donor_short": "Patched runs whose donor ended inside the window",
+        "cut_short": "Patched runs that ended inside the window",
+    },
+)
+PATCHING = Experiment(
+    _run,
+    (_SECTION,),
+    needs_frames=True,
+    apart=True,
+    settings=Patching,
+    rests_on=("budget_s",),
+    fixes=lambda settings: {"thresholds": settings.thresholds.model_dump()},
+    check=_check,
+)

@@ -7,30 +7,32 @@ from typing import Any
 import pandas as pd
 
 from mechinterp.analysis.result import Result
-from mechinterp.experiments.patching.shifts import BASELINE, against_baseline, condition_table
 from mechinterp.engine.hooks import Intervention, checked_window
 from mechinterp.errors import UserError, unknown
-from mechinterp.stimuli import REPEATED, Item
-from mechinterp.run.paired import Bench, Condition
-from mechinterp.tools.score import Catalogue
-from mechinterp.experiments.patching.design import Design
+from mechinterp.experiments.patching.design import Design, item_among, patchable_items
+from mechinterp.experiments.patching.shifts import BASELINE, against_baseline, condition_table
 from mechinterp.progress import progress
-from mechinterp.run.run import Run
-from mechinterp.run.settings import Study
+from mechinterp.runs.conditions import Condition
+from mechinterp.runs.paired import PairedTakes
+from mechinterp.runs.run import Run
+from mechinterp.runs.selection import Catalogue
+from mechinterp.runs.settings import Study
+from mechinterp.runs.workspace import Workspace
+from mechinterp.stimuli import REPEATED, Item
 
 Edits = Intervention | Sequence[Intervention]
 
 
 def _compare(
-    bench: Bench,
+    paired: PairedTakes,
     receivers: Sequence[tuple[Item, int]],
     conditions: Callable[[Item, int], list[Condition]],
     by: list[str],
 ) -> Result:
     rows = []
-    with bench.run.fast_paths(), progress("Intervening", len(receivers)) as advance:
+    with paired.work.fast_paths(), progress("Intervening", len(receivers)) as advance:
         for item, seed in receivers:
-            rows += bench.outcomes(item, seed, [Condition({"kind": BASELINE}), *conditions(item, seed)])
+            rows += paired.compare(item, seed, [Condition(BASELINE), *conditions(item, seed)])
             advance(1)
     runs = against_baseline(pd.DataFrame(rows))
     return Result({"conditions": condition_table(runs, by), "runs": runs})
@@ -49,13 +51,14 @@ def intervene(
     """
     if not conditions or BASELINE in conditions:
         raise UserError(f"Give at least one condition, under a name other than {BASELINE!r}.")
-    run = run if isinstance(run, Run) else Run(run)
-    bench, settings = Bench(run), run.study.patching
+    settings = (work := Workspace.on(run)).study.table("patching")
     if items is None:
         items = [
-            bench.item(REPEATED, template, k) for template in settings.templates for k in settings.counts
+            item_among(patchable_items(work), REPEATED, template, k)
+            for template in settings.templates
+            for k in settings.counts
         ]
-    known = dict(Catalogue()) | run.items
+    known = dict(Catalogue()) | work.items
     items = list(items)
     for name in (item for item in items if isinstance(item, str) and item not in known):
         raise unknown("item id", name, known)
@@ -63,12 +66,8 @@ def intervene(
     pairs = ((known[item] if isinstance(item, str) else item, int(seed)) for item in items for seed in chosen)
     if not (receivers := list(dict.fromkeys(pairs))):
         raise UserError("There is nothing to generate: items or seeds is empty.")
-
-    def each(item: Item, seed: int) -> list[Condition]:
-        made = {name: edits(item, seed) if callable(edits) else edits for name, edits in conditions.items()}
-        return [Condition({"kind": name}, x if isinstance(x, Sequence) else [x]) for name, x in made.items()]
-
-    return _compare(bench, receivers, each, ["kind"])
+    named = [Condition(name, edits=edits) for name, edits in conditions.items()]
+    return _compare(PairedTakes(work), receivers, lambda item, seed: named, ["kind"])
 
 
 def sweep(
@@ -82,11 +81,11 @@ def sweep(
 
     Further keywords change the run's patching settings, such as `templates` or `seeds`.
     """
-    run = run if isinstance(run, Run) else Run(run)
-    bench, designs = Bench(run), []
+    paired, designs = PairedTakes(work := Workspace.on(run)), []
+    settings = work.study.table("patching").model_dump() | patching
     if not len(layers) or not len(windows):
         raise UserError("A sweep needs at least one layer and one window.")
-    if patching.get("protocol", run.study.patching.protocol) != "decode":
+    if settings["protocol"] != "decode":
         raise UserError('A sweep patches during free generation. Pass protocol="decode".')
     for window in map(checked_window, [windows] if isinstance(windows, range) else windows):
         changes = {
@@ -94,8 +93,8 @@ def sweep(
             "frames": (window.start, window.stop),
             "rank": rank or 1,
         } | patching
-        study = Study.of({"model": run.study.model, "patching": run.study.patching.model_dump() | changes})
-        designs.append(Design(bench, study.patching))
+        study = Study.of({"model": work.study.model, "patching": settings | changes})
+        designs.append(Design(paired, study.table("patching")))
 
     def each(item: Item, seed: int) -> list[Condition]:
         conditions = []
@@ -105,9 +104,9 @@ def sweep(
                 for donor in design.cross_k_donors(item):
                     states = design.donor_states(donor, seed, layer, design.window)
                     conditions.append(
-                        design.condition("cross-k", donor, states, layer, design.window, directions)
+                        design.patched("cross-k", donor, states, layer, design.window, directions)
                     )
                     conditions[-1].columns["window"] = f"{design.window.start} to {design.window.stop}"
         return conditions
 
-    return _compare(bench, designs[0].receivers, each, ["layer", "window"])
+    return _compare(paired, designs[0].receivers, each, ["layer", "window"])

@@ -6,9 +6,10 @@ import pandas as pd
 from rapidfuzz.distance import LCSseq
 
 from mechinterp.analysis.result import Result
+from mechinterp.experiments.patching.settings import Thresholds
 from mechinterp.experiments.patching.shifts import centre, follows_donors, p_of_shift
-from mechinterp.analysis.thresholds import Thresholds
 from mechinterp.judge.normalise import word_error_rate, words_of
+from mechinterp.method import Method
 from mechinterp.stats.intervals import bootstrap_median
 from mechinterp.stats.tests import holm
 
@@ -17,7 +18,7 @@ _MIN_CARRIER_ACCURACY = 0.9
 _INERT_BELOW_DOSE = 4
 
 
-def carrier_effect(row: Any, method: str) -> float:
+def carrier_effect(row: Any, method: Method) -> float:
     """How far the patch moved the transcript toward the donor's text.
 
     The paper's measure also rises when speech is merely damaged, since the error against the
@@ -25,7 +26,7 @@ def carrier_effect(row: Any, method: str) -> float:
     """
 
     def closeness(transcript: str) -> float:
-        if method == "paper":
+        if method.carrier_by_errors:
             return word_error_rate(transcript, row.text) - word_error_rate(transcript, row.donor_text)
         own = set(words_of(row.text))
         donors = [word for word in words_of(row.donor_text) if word not in own]
@@ -38,7 +39,7 @@ def _disturbance(rows: pd.DataFrame) -> float:
     return pd.Series(map(word_error_rate, rows.transcript, rows.baseline_transcript), dtype=float).mean()
 
 
-def dose_table(rows: pd.DataFrame, limits: Thresholds, method: str) -> pd.DataFrame:
+def dose_table(rows: pd.DataFrame, limits: Thresholds, method: Method) -> pd.DataFrame:
     rerolls, tables = rows[rows.kind == "re-roll"], []
     for direction in DIRECTIONS:
         table = []
@@ -47,7 +48,7 @@ def dose_table(rows: pd.DataFrame, limits: Thresholds, method: str) -> pd.DataFr
             if direction == "carrier":
                 effect = pd.Series([carrier_effect(row, method) for row in part.itertuples()])
             agrees = centre(effect, method) > 0 and (direction == "carrier" or follows_donors(part, method))
-            if method == "paper":
+            if method.medians:
                 agrees = agrees and bootstrap_median(effect, 20_000, 0.90).excludes_zero
             disturbance, destroyed = _disturbance(part), part.destroyed.mean()
             table.append(
@@ -71,12 +72,12 @@ def dose_table(rows: pd.DataFrame, limits: Thresholds, method: str) -> pd.DataFr
 
 
 def positive_control(
-    rows: pd.DataFrame, carrier_accuracy: float, self_patch_exact: bool, limits: Thresholds, method: str
+    rows: pd.DataFrame, carrier_accuracy: float, self_patch_exact: bool, limits: Thresholds, method: Method
 ) -> Result:
     """`rows` come from `shifts.against_baseline`."""
     table = dose_table(rows, limits, method)
     steering = {name: set(table.dose[(table.direction == name) & table.steers]) for name in DIRECTIONS}
-    if method == "paper":
+    if method.null_without_control:
         is_live = carrier_accuracy >= _MIN_CARRIER_ACCURACY and 1 in steering["carrier"] - steering["count"]
         live_doses = {1.0} if is_live else set()
     else:

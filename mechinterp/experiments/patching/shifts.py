@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mechinterp.method import DEFAULT, Method
 from mechinterp.stats.equivalence import clustered_mean
 from mechinterp.stats.intervals import p_value_of
 from mechinterp.stats.tests import holm, sign_test
@@ -28,19 +29,19 @@ def against_baseline(runs: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def centre(values: pd.Series, method: str) -> float:
+def centre(values: pd.Series, method: Method) -> float:
     if values.empty:
         return np.nan
-    return float(values.median() if method == "paper" else values.mean())
+    return float(values.median() if method.medians else values.mean())
 
 
-def p_of_shift(values: pd.Series, receivers: pd.Series, method: str) -> float:
-    if method == "paper":
+def p_of_shift(values: pd.Series, receivers: pd.Series, method: Method) -> float:
+    if method.medians:
         return sign_test(values)
     return p_value_of(clustered_mean(values, receivers), receivers.nunique())
 
 
-def follows_donors(rows: pd.DataFrame, method: str) -> bool:
+def follows_donors(rows: pd.DataFrame, method: Method) -> bool:
     """Higher-k donors raise the count and lower-k donors lower it, which mere damage would not do."""
     higher, lower = (
         centre(rows.delta[side], method) for side in (rows.donor_k > rows.k, rows.donor_k < rows.k)
@@ -60,7 +61,7 @@ def condition_table(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
             | {"runs": len(part), "changed": part.changed.mean(), "destroyed": part.destroyed.mean()}
             | clustered_mean(shift, part.item_id).named("shift")
             | {
-                "p_value": p_of_shift(shift, part.item_id, "default"),
+                "p_value": p_of_shift(shift, part.item_id, DEFAULT),
                 "mean_absolute_shift": part.delta.abs().mean(),
             }
             | {"exact_change": exact.value, "exact_low": exact.low, "exact_high": exact.high}

@@ -5,11 +5,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechinterp.experiments.patching.positive_control import positive_control
 from mechinterp.analysis.result import Result
-from mechinterp.experiments.patching.shifts import against_baseline, centre, condition_table, follows_donors, p_of_shift
-from mechinterp.analysis.thresholds import Thresholds
 from mechinterp.errors import UserError
+from mechinterp.experiments.patching.positive_control import positive_control
+from mechinterp.experiments.patching.settings import Thresholds
+from mechinterp.experiments.patching.shifts import (
+    against_baseline,
+    centre,
+    condition_table,
+    follows_donors,
+    p_of_shift,
+)
+from mechinterp.method import Method
 from mechinterp.stats.equivalence import clustered_mean, equivalence_bound, runs_needed
 from mechinterp.stats.intervals import Estimate
 from mechinterp.stats.tests import holm
@@ -19,22 +26,22 @@ CROSS_K, SELF = "cross-k", "self"
 DONOR_KINDS = (CROSS_K, "control", "re-roll", "unrelated")
 
 
-def full_transfer(pairs: pd.DataFrame, free: pd.DataFrame, method: str) -> Estimate:
+def full_transfer(pairs: pd.DataFrame, free: pd.DataFrame, method: Method) -> Estimate:
     """The shift that would turn a receiver into its donor, from unpatched runs at each count."""
-    runs = free if method == "paper" else free[free.family == REPEATED]
+    runs = free if method.pooled_transfer else free[free.family == REPEATED]
     level = np.log1p(runs["count"]).groupby([runs.template, runs.k]).median()
     at = [
         level.reindex(pd.MultiIndex.from_arrays([pairs.template, k.astype(int)])).to_numpy()
         for k in (pairs.donor_k, pairs.k)
     ]
-    if method == "paper":
+    if method.pooled_transfer:
         return Estimate(float(np.median(np.abs(at[0] - at[1]))))
     # Receivers of one template share their donors' levels, so the template is the cluster.
     return clustered_mean((at[0] - at[1]) * np.sign(pairs.donor_k - pairs.k), pairs.template)
 
 
 def widest_bound(
-    samples: list[pd.DataFrame], free: pd.DataFrame, method: str
+    samples: list[pd.DataFrame], free: pd.DataFrame, method: Method
 ) -> tuple[float, pd.DataFrame, float]:
     """The largest bound among `samples`, with the rows and the full transfer that set it.
 
@@ -43,23 +50,23 @@ def widest_bound(
     """
     candidates = []
     for sample in samples:
-        sides = [] if method == "paper" else [part for _, part in sample.groupby(sample.donor_k > sample.k)]
+        sides = [] if method.pooled_sides else [part for _, part in sample.groupby(sample.donor_k > sample.k)]
         for rows in (sample, *sides):
             transfer = full_transfer(rows, free, method).value
-            for groups in (None, rows.item_id) if method == "paper" else (rows.item_id,):
+            for groups in (None, rows.item_id) if method.pooled_sides else (rows.item_id,):
                 bound = equivalence_bound(rows.signed, transfer, method, groups) if transfer > 0 else np.nan
                 candidates.append((bound, rows, transfer))
     return max(candidates, key=lambda candidate: np.nan_to_num(candidate[0], nan=np.inf))
 
 
 def _gates(
-    rows: pd.DataFrame, central: int, transfer: float, limits: Thresholds, method: str
+    rows: pd.DataFrame, central: int, transfer: float, limits: Thresholds, method: Method
 ) -> dict[str, Any]:
     cross = rows[rows.kind == CROSS_K]
     main = cross[cross.layer == central]
     # A true count coordinate moves a long way under cross-k donors, so that is not disruption.
     cells = rows[rows.kind.isin(DONOR_KINDS[1:]) | ((rows.kind == "random") & (rows.dose == 1))]
-    if method == "paper":
+    if method.any_donor_disrupts:
         cells = rows[rows.kind.isin(DONOR_KINDS)]
     sizes = [centre(part.delta.abs(), method) for _, part in cells.groupby(["kind", "layer"])]
     unrelated, moved = (centre(part.delta.abs(), method) for part in (rows[rows.kind == "unrelated"], main))
@@ -88,7 +95,7 @@ def patch_verdict(
     central: int,
     carrier_accuracy: float,
     limits: Thresholds,
-    method: str,
+    method: Method,
 ) -> Result:
     """`runs` has a row for each receiver and condition, and `free` one for each unpatched take."""
     every = against_baseline(runs)
@@ -103,9 +110,9 @@ def patch_verdict(
     control = positive_control(rows, carrier_accuracy, self_patch_exact, limits, method)
     live_dose, steers_at = control.summary["live_dose"], control.summary["count_steers_at"]
     estimate = full_transfer(main, free, method)
-    transfer = estimate.value if method == "paper" or estimate.low > 0 else np.nan
+    transfer = estimate.value if method.pooled_transfer or estimate.low > 0 else np.nan
     gates, samples = _gates(rows, central, transfer, limits, method), [main]
-    if method != "paper" and live_dose:  # a null must also hold at a dose that is known to work
+    if not method.null_without_control and live_dose:  # a null must also hold at a dose that is known to work
         samples.append(rows[(rows.kind == "count") & (rows.dose == live_dose)])
     bound, limiting, its_transfer = widest_bound(samples, free, method)
     bound = bound if transfer > 0 else np.nan
@@ -121,16 +128,18 @@ def patch_verdict(
         verdict = "too disruptive"
     elif gates["p2"] and gates["p3"]:
         verdict = "causal locus"
-    elif method != "paper" and steers_at and gates["p3"]:
+    elif not method.null_without_control and steers_at and gates["p3"]:
         verdict, reason = (
             "causal when amplified",
             f"the count direction steers at {steers_at[0]:g} times its write",
         )
     elif bound < limits.bound:
-        verdict = "readable null" if live_dose or method == "paper" else "instrument not shown to work"
-    elif method != "paper" and moves and not gates["p3"]:
+        verdict = (
+            "readable null" if live_dose or method.null_without_control else "instrument not shown to work"
+        )
+    elif not method.pooled_sides and moves and not gates["p3"]:
         verdict, reason = "too disruptive", "the count moves, but takes also break or fail to stop"
-    elif method != "paper" and moves:
+    elif not method.pooled_sides and moves:
         verdict, reason = (
             "moves the count one way",
             "donors on both sides would have to be followed for a locus",

@@ -12,21 +12,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechinterp.flow.evaluation.block_calls import block_calls, call_measures
-from mechinterp.flow.evaluation.scores import removal_table
-from mechinterp.analysis.result import Result
-from mechinterp.flow.synthesiser import FlowSynthesiser
-from mechinterp.device import dtype_name
 from mechinterp.accel.linear import fast_linear
+from mechinterp.analysis.result import Result
+from mechinterp.device import dtype_name
 from mechinterp.engine.hooks import SilentHookError
 from mechinterp.engine.points import INPUT, OUTPUT, Point, attach
-from mechinterp.flow.sampler import Utterance, flow_times, sample
-from mechinterp.report.reference import published_flow
-from mechinterp.sampling import Euler
-from mechinterp.store import places
-from mechinterp.store.run_folder import RunFolder, digest
-from mechinterp.store.states import writing_states
+from mechinterp.flow.evaluation.block_calls import block_calls, call_measures
 from mechinterp.flow.evaluation.evaluate import judge_for
+from mechinterp.flow.evaluation.scores import removal_table
 from mechinterp.flow.evaluation.scoring import Scorer
 from mechinterp.flow.evaluation.trials import (
     Clip,
@@ -38,8 +31,15 @@ from mechinterp.flow.evaluation.trials import (
     load_flow,
     model_names,
 )
+from mechinterp.flow.report import SECTIONS, published_flow
+from mechinterp.flow.sampler import Utterance, flow_times, sample
+from mechinterp.flow.synthesiser import FlowSynthesiser
 from mechinterp.progress import note, progress
-from mechinterp.run.stages.report import write_results
+from mechinterp.report.folder import write_results
+from mechinterp.sampling import Euler
+from mechinterp.store import places
+from mechinterp.store.run_folder import RunFolder, digest
+from mechinterp.store.states import writing_states
 from mechinterp.take import Take
 
 EULER, BRANCHES = Euler(steps=16), ("conditional", "unconditional")
@@ -186,6 +186,11 @@ def diagnose_flow(
             )
         provenance["Sentences"] = f"{len(cases)} from {list_label(sentences)}, at {EULER.steps} steps"
         write_results(
-            folder.path, "What does each block call do?", result, provenance, published_flow(layouts)
+            folder.path,
+            "What does each block call do?",
+            result,
+            SECTIONS,
+            provenance,
+            published_flow(layouts),
         )
     return result

@@ -5,15 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from mechinterp.flow.evaluation.scores import TRUE_FEATURES, flow_scores
 from mechinterp.analysis.result import Result
-from mechinterp.flow.synthesiser import FlowSynthesiser
 from mechinterp.errors import UserError
-from mechinterp.flow.features import Mel
-from mechinterp.report.reference import published_flow
-from mechinterp.sampling import Euler
-from mechinterp.store import places
 from mechinterp.flow.evaluation.resources import resources
+from mechinterp.flow.evaluation.scores import TRUE_FEATURES, flow_scores
 from mechinterp.flow.evaluation.scoring import PAPER_JUDGE, Scorer
 from mechinterp.flow.evaluation.trials import (
     Models,
@@ -24,8 +19,13 @@ from mechinterp.flow.evaluation.trials import (
     load_flow,
     model_names,
 )
+from mechinterp.flow.features import Mel
+from mechinterp.flow.report import SECTIONS, published_flow
+from mechinterp.flow.synthesiser import FlowSynthesiser
 from mechinterp.progress import note
-from mechinterp.run.stages.report import write_results
+from mechinterp.report.folder import write_results
+from mechinterp.sampling import Euler
+from mechinterp.store import places
 
 
 def judge_for(model: FlowSynthesiser) -> str:
@@ -90,6 +90,7 @@ def evaluate_flow(
             folder.path,
             "How well do these flow models speak?",
             result,
+            SECTIONS,
             provenance,
             published_flow(result.tables["flow_resources"].layout),
         )

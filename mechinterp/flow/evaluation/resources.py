@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from mechinterp.device import steady_attention
 from mechinterp.accel.linear import fast_linear
+from mechinterp.device import steady_attention
+from mechinterp.flow.evaluation.trials import Trials
 from mechinterp.flow.features import Mel
 from mechinterp.flow.sampler import sample
 from mechinterp.sampling import Euler
-from mechinterp.flow.evaluation.trials import Trials
 
 _TIMED = 16
 

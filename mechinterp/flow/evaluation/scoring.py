@@ -9,18 +9,19 @@ import numpy as np
 import pandas as pd
 import torch
 
-from mechinterp.flow.evaluation.scores import METRICS
 from mechinterp.device import pick_device
 from mechinterp.errors import UserError
-from mechinterp.judge.hearing import is_audible, load_judge
-from mechinterp.judge.normalise import benchmark_error_rate
-from mechinterp.judge.pool import clip_mapper
 from mechinterp.flow.evaluation.quality import SAMPLE_RATE, utmos
 from mechinterp.flow.evaluation.quality.similarity import Similarity
+from mechinterp.flow.evaluation.scores import METRICS
+from mechinterp.flow.evaluation.trials import Clip
+from mechinterp.judge.hearing import is_audible
+from mechinterp.judge.loading import load_judge
+from mechinterp.judge.normalise import benchmark_error_rate
+from mechinterp.judge.pool import clip_mapper
+from mechinterp.progress import progress
 from mechinterp.store.audio import read_clip_at
 from mechinterp.store.run_folder import RunFolder, digest
-from mechinterp.flow.evaluation.trials import Clip
-from mechinterp.progress import progress
 
 PAPER_JUDGE = "openai/whisper-large-v3"
 _SHORTEST_S = 1.0

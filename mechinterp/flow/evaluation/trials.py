@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mechinterp.flow.synthesiser import FlowSynthesiser
 from mechinterp.backbones.protocol import Line
 from mechinterp.backbones.registry import PRESETS, load
 from mechinterp.checkpoints.loading import digest_of
 from mechinterp.errors import UserError
+from mechinterp.flow.evaluation.sentence_lists import Case, read_sentence_list
 from mechinterp.flow.layouts import name_of
 from mechinterp.flow.model import AudioPrompt
 from mechinterp.flow.sampler import Utterance
+from mechinterp.flow.synthesiser import FlowSynthesiser
+from mechinterp.progress import progress
 from mechinterp.sampling import Euler
 from mechinterp.store import places
 from mechinterp.store.audio import clip_seconds, read_clip_at, write_clip
 from mechinterp.store.run_folder import RunFolder, digest
-from mechinterp.flow.evaluation.sentence_lists import Case, read_sentence_list
-from mechinterp.progress import progress
 
 Models = str | Path | Iterable[str | Path]
 

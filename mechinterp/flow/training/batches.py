@@ -12,11 +12,11 @@ from torch.utils.data import Dataset
 
 from mechinterp.errors import UserError
 from mechinterp.flow.features import Features
-from mechinterp.flow.training.objective import Batch
 from mechinterp.flow.settings import Training
 from mechinterp.flow.symbols import Symbols
-from mechinterp.store.audio import read_clip_at
 from mechinterp.flow.training.corpus import Recording
+from mechinterp.flow.training.objective import Batch
+from mechinterp.store.audio import read_clip_at
 
 _KEPT_IN_MEMORY = 1 << 26  # feature values
 

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from mechinterp.flow.trained import speller
 from mechinterp.errors import UserError
 from mechinterp.flow.features import FEATURES, Compact
+from mechinterp.flow.folder import FlowFolder
 from mechinterp.flow.model import MAX_FRAMES
 from mechinterp.flow.symbols import Symbols
-from mechinterp.store.audio import clip_seconds, read_clip_at
+from mechinterp.flow.trained import speller
 from mechinterp.flow.training.corpus import Recording, read_corpus
-from mechinterp.flow.folder import FlowFolder
-from mechinterp.store.places import way_to
-from mechinterp.store.run_folder import digest
 from mechinterp.flow.training.recipe import GENERATED, Recipe
 from mechinterp.progress import note, progress
+from mechinterp.store.audio import clip_seconds, read_clip_at
+from mechinterp.store.places import way_to
+from mechinterp.store.run_folder import digest
 
 SHORTEST_S, LONGEST_S = 0.3, 30.0  # the clips that F5-TTS trains on
 _CLIPS_TO_FIT, _CLIPS_A_PART, _OPEN_AT_ONCE = 1000, 1024, 16

@@ -18,21 +18,23 @@ from accelerate.utils import InitProcessGroupKwargs, broadcast_object_list, send
 from torch import nn
 from torch.utils.data import DataLoader
 
-from mechinterp.flow.trained import read_features
-from mechinterp.device import pick_device, pick_dtype, seeded, steady_attention
 from mechinterp.accel.linear import trained_linear
+from mechinterp.device import pick_device, pick_dtype, seeded, steady_attention
 from mechinterp.errors import UserError
 from mechinterp.flow.dit import DiT
+from mechinterp.flow.folder import FlowFolder
 from mechinterp.flow.layouts import name_of
-from mechinterp.flow.training.objective import Batch, FlowLoss
-from mechinterp.flow.training.optimiser import Optimiser
+from mechinterp.flow.report import loss_curve
 from mechinterp.flow.settings import Training
 from mechinterp.flow.symbols import Symbols
-from mechinterp.flow.folder import FlowFolder
+from mechinterp.flow.trained import read_features
 from mechinterp.flow.training.batches import Batches
+from mechinterp.flow.training.objective import Batch, FlowLoss
+from mechinterp.flow.training.optimiser import Optimiser
 from mechinterp.flow.training.preparing import prepare
 from mechinterp.flow.training.recipe import Recipe
 from mechinterp.progress import note, progress
+from mechinterp.report.style import as_image
 
 _MAX_READERS, _MAX_CURVE_POINTS, _MAX_SKIPPED = 8, 500, 3
 _PATIENCE = timedelta(hours=6)  # the others wait while the first process checks a large corpus
@@ -78,9 +80,6 @@ def _batches(recipe: Recipe, folder: FlowFolder, accelerator: Accelerator) -> tu
 
 def _publish(folder: FlowFolder, optimiser: Optimiser, losses: list[float]) -> None:
     """What follows from a checkpoint: the averaged weights, and the loss curve."""
-    from mechinterp.report.figures import loss_curve
-    from mechinterp.report.style import as_image
-
     folder.write_weights("model", optimiser.average)
     curve = pd.DataFrame({"update": np.arange(len(losses)) + 1, "loss": losses})
     curve = curve.groupby(curve.index // -(-len(losses) // _MAX_CURVE_POINTS)).agg(

@@ -7,8 +7,8 @@ from jaxtyping import Float
 from torch import Tensor
 from transformers import AutoFeatureExtractor, AutoModelForAudioXVector
 
-from mechinterp.checkpoints.loading import digest_of, expecting, load_strictly, loading, revision_of
 from mechinterp.accel.linear import fast_linear
+from mechinterp.checkpoints.loading import digest_of, expecting, load_strictly, loading, revision_of
 from mechinterp.checkpoints.weights import filled, read_weights, renamed, under
 from mechinterp.flow.evaluation.quality import SAMPLE_RATE
 from mechinterp.flow.evaluation.quality.ecapa import Ecapa

@@ -8,8 +8,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import Wav2Vec2Config, Wav2Vec2Model
 
-from mechinterp.checkpoints.loading import digest_of, expecting
 from mechinterp.accel.linear import fast_linear
+from mechinterp.checkpoints.loading import digest_of, expecting
 from mechinterp.checkpoints.weights import filled, read_weights, under
 from mechinterp.flow.evaluation.quality.fairseq import converted
 

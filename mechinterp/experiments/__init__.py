@@ -1,0 +1,1 @@
+"""One registered `Experiment` a file or folder. `runs/experiment.py` lists them."""

@@ -1,0 +1,109 @@
+"""A condition is how a take is made: with other sampling, with edits, or under a repair."""
+
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+from uuid import uuid4
+
+from mechinterp.errors import UserError, unknown
+from mechinterp.stimuli import Item
+
+if TYPE_CHECKING:
+    from mechinterp.engine.control import Controller
+    from mechinterp.engine.hooks import Intervention
+
+    Edits = Intervention | Sequence[Intervention]
+
+_VALUED = {
+    "penalty": "repetition_penalty",
+    "temperature": "temperature",
+    "top-k": "top_k",
+    "top-p": "top_p",
+    "repetition-aware": "repetition_aware",
+    "duration-noise": "duration_noise",
+    "rate": "rate",
+    "steps": "steps",
+    "guidance": "guidance",
+}
+_KNOCK_OUT = re.compile(r"knock-out=([0-9]+\.[0-9]+(?:\+[0-9]+\.[0-9]+)*)")
+_NAME = r"\w(?:[\w .=+-]{0,46}\w)?"  # it becomes part of file names
+_FROM_PYTHON = re.compile(rf"({_NAME})#[0-9a-f]{{8}}")
+ALL_FRAMES = range(sys.maxsize)
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """`edits` is an edit, a list of them, or a function from (item, seed) to either."""
+
+    name: str = ""
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    edits: "Edits | Callable[[Item, int], Edits]" = ()
+    repair: "Callable[[Item, int], Controller] | None" = None
+    oracle_duration: bool = False
+    columns: dict[str, Any] = field(default_factory=dict)  # that describe it in an experiment's own table
+
+    def edits_for(self, item: Item, seed: int) -> "Sequence[Intervention]":
+        edits = self.edits(item, seed) if callable(self.edits) else self.edits
+        return edits if isinstance(edits, Sequence) else [edits]
+
+
+class Request(NamedTuple):
+    """One take that is wanted."""
+
+    item: Item
+    seed: int
+    condition: str = ""  # as the settings write it
+
+    @property
+    def id(self) -> str:
+        return take_id(self.item.id, self.seed, name_of(self.condition))
+
+
+def take_id(item_id: str, seed: int, condition: str) -> str:
+    return f"{item_id}_s{seed}{'@' * bool(condition)}{condition}"
+
+
+_FIXED = {
+    condition.name: condition
+    for condition in (
+        Condition(),
+        Condition("greedy", {"temperature": 0.0}),
+        Condition("repetition-aware", {"repetition_aware": 0.1}),
+        Condition("oracle-duration", oracle_duration=True),
+    )
+}
+
+
+def name_of(written: str) -> str:
+    return written.partition("#")[0]
+
+
+def is_from_python(written: str) -> bool:
+    return _FROM_PYTHON.fullmatch(written) is not None
+
+
+def as_written(condition: Condition) -> str:
+    """Code cannot be stored or compared, so each time that it is given it gets a new mark, and new takes."""
+    if not isinstance(condition.name, str) or not re.fullmatch(_NAME, condition.name):
+        raise UserError(
+            f"A condition's name is up to 48 letters, digits, spaces and .=+-, not {condition.name!r}."
+        )
+    return f"{condition.name}#{uuid4().hex[:8]}"
+
+
+def parsed(written: str) -> Condition:
+    """From a study file's words, such as "greedy", "penalty=1.3" or "knock-out=3.0+3.2"."""
+    name, _, value = written.partition("=")
+    if written in _FIXED:
+        return _FIXED[written]
+    if name in _VALUED and re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+        return Condition(written, {_VALUED[name]: float(value)})
+    if _KNOCK_OUT.fullmatch(written):
+        from mechinterp.engine.edits import knock_out
+
+        heads = (map(int, head.split(".")) for head in value.split("+"))
+        return Condition(written, edits=[knock_out(block, ALL_FRAMES, head) for block, head in heads])
+    forms = [*filter(None, _FIXED), *(f"{name}=NUMBER" for name in _VALUED), "knock-out=BLOCK.HEAD"]
+    raise unknown("condition", written, forms)

@@ -1,0 +1,1 @@
+"""The stages of a run. Each does only what the folder lacks."""

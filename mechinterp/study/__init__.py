@@ -1,1 +1,0 @@
-"""Settings, stages and resuming: the only code that joins the other parts."""
