@@ -9,6 +9,7 @@ import mechinterp as mi
 from benchmarks.harness import against, agree, at_most, measured, say
 from mechinterp.analysis.ridge_probe import ALPHAS
 from mechinterp.analysis.specification import specification_curve
+from mechinterp.method import DEFAULT
 from tests.synthetic import table, with_rates
 
 
@@ -78,5 +79,5 @@ def main():
             for i in range(checkpoints)
         )
         takes = table([take for takes in each for take in takes])
-        seconds = measured(lambda takes=takes: specification_curve(takes, "default")).seconds
+        seconds = measured(lambda takes=takes: specification_curve(takes, DEFAULT)).seconds
         at_most(f"420 specifications over {len(takes)} takes", seconds, 10, " s")

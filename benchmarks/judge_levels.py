@@ -73,10 +73,10 @@ def main():
         right = degenerate = 0
         for item, audio in clips:
             heard = hear(judge, change(audio).astype(np.float32), RATE, item)
-            if heard["spectral_flatness"] > MAX_FLATNESS or not heard["transcript"].strip():
+            if heard.spectral_flatness > MAX_FLATNESS or not heard.transcript.strip():
                 degenerate += 1
             else:
-                right += sum(word.word == item.target for word in heard["words"]) == item.expected
+                right += sum(word.word == item.target for word in heard.words) == item.expected
         say(f"{name}: {right} of {len(clips)} counted exactly, {degenerate} degenerate")
 
 

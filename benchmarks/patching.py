@@ -12,7 +12,8 @@ from benchmarks.judge import transcribed
 from mechinterp.engine.hooks import Sites
 from mechinterp.experiments.patching.design import Design
 from mechinterp.judge.hearing import hear
-from mechinterp.runs.paired import Bench
+from mechinterp.runs.paired import PairedTakes
+from mechinterp.runs.pipeline import workspace
 
 
 def hooked_generate(model, item, condition, length, **options):
@@ -59,10 +60,10 @@ def greedy_agrees(model, item, condition):
 
 def compare(name, receivers):
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(run := mi.prepare(out=folder, model=name, device="cpu"))
-        design, model, work = Design(bench, run.study.patching), bench.model, []
+        paired = PairedTakes(run := workspace(out=folder, model=name, device="cpu"))
+        design, model, work = Design(paired, run.study.table("patching")), paired.model, []
         for template, k, seed in receivers:
-            item = bench.item("word_rep", template, k)
+            item = design.item("word_rep", template, k)
             parts = (
                 design.baseline_and_self(item),
                 design.control_conditions(item, seed),
@@ -71,7 +72,7 @@ def compare(name, receivers):
             work.append((item, seed, [condition for part in parts for condition in part]))
         # The second time, nothing is left to judge.
         ours, generating = (
-            measured(lambda: [row for job in work for row in bench.outcomes(*job)]) for _ in range(2)
+            measured(lambda: [row for job in work for row in paired.compare(*job)]) for _ in range(2)
         )
         conditions = [(item, condition) for item, _, listed in work for condition in listed]
         theirs = measured(

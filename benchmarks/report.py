@@ -30,15 +30,17 @@ def main():
 def many_takes(folder):
     """The finished run's takes, copied under 44 seeds."""
     run = mi.prepare(folder / "demo", seeds=list(range(44)), analyses=["behavior"])
-    for kind in ("frames", run.plan["judges"][run.study.judge]["records"]):
+    for kind in ("frames", run.plan.judges[run.study.judge].records):
         known = run.folder.records(kind)
-        run.folder.add_records(kind, {take: known[f"{want.item.id}_s0"] for take, want in run.wanted.items()})
-    for take, want in run.wanted.items():
+        run.folder.add_records(
+            kind, {take: known[f"{want.item.id}_s0"] for take, want in run.requests.items()}
+        )
+    for take, want in run.requests.items():
         if want.seed:
             os.link(run.folder.clip(f"{want.item.id}_s0"), run.folder.clip(take))
     first, again = (command("report", run.path) for _ in range(2))
     say(
-        f"report of {len(run.wanted):,} takes: {first}, then {again}; "
+        f"report of {len(run.requests):,} takes: {first}, then {again}; "
         f"{run.folder.report_path.stat().st_size / 1e6:.1f} MB"
     )
     with sync_playwright() as playwright:

@@ -3,24 +3,20 @@
 import tempfile
 from pathlib import Path
 
-import mechinterp as mi
 from benchmarks import limits
 from benchmarks.harness import SMOLLM, against, agree, command, in_all, isolated, measured, say
 from benchmarks.study_baselines import baselines
 from mechinterp.checkpoints.loading import quiet
-from mechinterp.runs.stages import analyze as analysing
-from mechinterp.runs.stages import capture as capturing
-from mechinterp.runs.stages import judge as judging
-from mechinterp.runs.stages import report as reporting
-from mechinterp.runs.stages import synthesize as synthesis
+from mechinterp.runs.pipeline import workspace
+from mechinterp.runs.stages import analyze, capture, judge, report, synthesize
 from tests.runs import write_study
 
 STAGES = {
-    "synthesize": synthesis.synthesize,
-    "judge": judging.judge,
-    "capture": capturing.capture,
-    "analyze": analysing.analyze,
-    "report": reporting.report,
+    "synthesize": synthesize.synthesize,
+    "judge": judge.judge,
+    "capture": capture.capture,
+    "analyze": analyze.analyze,
+    "report": report.report,
 }
 TARGETS = {"the paper's way": 10, "batched generate and nnsight": 3}
 ARMS = {"families": ["word_rep", "control_word"], "seeds": [11], "device": "cpu"}
@@ -33,12 +29,12 @@ def by_stage(stages):
 
 def through_python(study, folder):
     """What `mi.run` does, one stage at a time."""
-    run = (opening := measured(lambda: mi.prepare(study, folder))).result
+    run = (opening := measured(lambda: workspace(study, folder))).result
     stages = {"load": opening}
     for name, stage in STAGES.items():
         stages[name] = measured(lambda stage=stage: stage(run))
         if name == "judge":
-            run.release_judges()
+            run.loaded_judges.clear()
     return {name: part._replace(result=None) for name, part in stages.items()}
 
 

@@ -3,6 +3,7 @@ import torch
 from huggingface_hub import constants
 
 import mechinterp as mi
+from mechinterp.backbones import registry
 from mechinterp.judge import SMALL_JUDGE
 from mechinterp.judge.loading import load_judge
 from tests import released, tiny
@@ -114,6 +115,11 @@ def say(demo):
         return mi.render(demo, mi.Take("known", "very", codes))
 
     return speak
+
+
+@pytest.fixture
+def counter_family(monkeypatch):
+    monkeypatch.setitem(registry.ADAPTERS, "counter", registry.Adapter("tests.counter:Counter"))
 
 
 @pytest.fixture

@@ -6,10 +6,12 @@ import numpy as np
 
 import mechinterp as mi
 from mechinterp.analysis.selection import flagged
-from mechinterp.judge.scoring import score_takes
-from mechinterp.stimuli import SETS
+from mechinterp.judge.records import Hearing
+from mechinterp.judge.scoring import HeardTake, score_takes
+from mechinterp.method import DEFAULT
+from mechinterp.stimuli import set_names
 
-ITEMS = {item.id: item for item in mi.items(list(SETS))}
+ITEMS = {item.id: item for item in mi.items(set_names())}
 WORD_ITEMS = mi.items(families=["word_rep", "control_word"])
 # Architecture, then exact and total for controls and for repeated items, at k >= 6, from the paper.
 PUBLISHED = {
@@ -31,8 +33,14 @@ def take(item, seed=0, exact=True, **columns):
     return about | {"seed": seed, "transcript": transcript} | columns
 
 
-def table(takes, method="default"):
-    return flagged(score_takes(takes, ITEMS, method))
+def heard(takes):
+    for columns in map(dict, takes):
+        hearing = Hearing(**{name: columns.pop(name) for name in Hearing._fields if name in columns})
+        yield HeardTake(ITEMS[columns.pop("item_id")], hearing, **columns)
+
+
+def table(takes, method=DEFAULT):
+    return flagged(score_takes(heard(takes), method))
 
 
 def with_rates(items, rate, rng, seeds=3, **columns):

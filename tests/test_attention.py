@@ -6,6 +6,7 @@ from scipy import special, stats
 import mechinterp as mi
 from mechinterp.experiments.flatness.correlation import flatness_analysis
 from mechinterp.experiments.flatness.pointing import pointing
+from mechinterp.method import DEFAULT, PAPER
 from mechinterp.stats.correlation import fisher_interval, pooled_z
 from tests.synthetic import (
     ITEMS,
@@ -57,7 +58,7 @@ def test_fisher_pooling():
     assert np.ravel(pooled_z(x[:, None], y, cells)) == pytest.approx([np.average(z, weights=[2, 6]), 8])
 
 
-def analyse(rng, logits_of, method="default"):
+def analyse(rng, logits_of, method=DEFAULT):
     """`logits_of(frames, columns, error)` gives [head, frame, text] logits. Templates err unequally."""
     tendency = dict(zip(sorted(set(TAKES.template)), rng.uniform(0, 3, 6), strict=True))
     errors = rng.poisson(TAKES.template.map(tendency)).clip(max=5)
@@ -85,7 +86,7 @@ def test_a_planted_link_is_found_in_the_average_and_in_its_head():
     assert result.summary["low"] > 0.5
     assert result.summary["held_out_head"]["low"] > 0.5
     assert result.tables["flatness_heads"].r.idxmax() == 1
-    assert analyse(rng, logits, "paper").summary["high"] < 0  # these errors are all under-counts
+    assert analyse(rng, logits, PAPER).summary["high"] < 0  # these errors are all under-counts
 
 
 @pytest.mark.parametrize("kind", NULLS)
@@ -106,9 +107,7 @@ def test_frames_that_cannot_see_every_unit_are_left_out():
     def streamed(frames, columns, error):
         return np.where(np.arange(columns) <= np.arange(20)[:, None], 0.0, -np.inf)[None]
 
-    ours, papers = (
-        analyse(rng, streamed, method).tables["flatness_takes"] for method in ("default", "paper")
-    )
+    ours, papers = (analyse(rng, streamed, method).tables["flatness_takes"] for method in (DEFAULT, PAPER))
     np.testing.assert_allclose(ours.largest_share, -1 / ours.k)
     assert (papers.largest_share < -1 / papers.k - 0.01)[papers.k == 16].all()
 

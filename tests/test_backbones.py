@@ -1,5 +1,4 @@
 import shutil
-from importlib.metadata import EntryPoint
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from safetensors.torch import load_file, save_file
 import mechinterp as mi
 from mechinterp.backbones import registry
 from mechinterp.backbones.demo.adapter import WEIGHTS
-from mechinterp.stimuli import SETS
+from mechinterp.stimuli import set_names
 from tests import tiny
 
 
@@ -92,7 +91,7 @@ def test_text_models_read_a_sentence_back_and_stop(request, name):
 
 
 def test_the_demo_model_knows_every_stimulus_and_refuses_other_words(demo):
-    for item in mi.items(list(SETS)):
+    for item in mi.items(set_names()):
         assert len(demo.prompt(item.text).text_positions) <= demo.max_text_tokens
     with pytest.raises(mi.UserError, match="cannot say 'zebra', '!'"):
         mi.generate(demo, "The zebra ran!")
@@ -166,8 +165,7 @@ class Streaming(mi.Backbone):
 
 
 def test_an_outside_family_with_codebooks_streamed_text_and_a_state_vocoder(monkeypatch, tmp_path):
-    entry = EntryPoint("streaming", f"{__name__}:Streaming", registry.ENTRY_POINT_GROUP)
-    monkeypatch.setattr(registry, "entry_points", lambda group: [entry])
+    monkeypatch.setitem(registry.ADAPTERS, "streaming", registry.Adapter(f"{__name__}:Streaming"))
     model = mi.load("streaming:anything")
     short, long = mi.generate(model, ["a long streamed text", "short"], max_frames=[6, 12], temperature=0)
     assert long.frames.shape == (12, 2)

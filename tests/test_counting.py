@@ -5,12 +5,12 @@ import pandas as pd
 import pytest
 
 import mechinterp as mi
-from mechinterp.errors import METHODS
 from mechinterp.judge.counts import count_units
 from mechinterp.judge.labels import duration_fit
 from mechinterp.judge.normalise import paper_words_of, words_of
 from mechinterp.judge.scoring import score_takes, scored_by
-from tests.synthetic import ITEMS, table, take
+from mechinterp.method import DEFAULT, PAPER
+from tests.synthetic import ITEMS, heard, table, take
 
 PUBLISHED_ROWS = Path(__file__).parents[2] / "shared" / "data" / "published_rows.csv"
 
@@ -65,7 +65,7 @@ def test_count_b_matches_the_published_example():
             for k, each in durations.items()
             for s, d in enumerate(each)
         ],
-        "paper",
+        PAPER,
     )
     a, b = duration_fit(rows)
     assert (a[0], b[0]) == pytest.approx((3.0667, 0.4), abs=1e-4)
@@ -80,7 +80,7 @@ def test_count_b_matches_the_published_example():
 
 def test_count_b_falls_back_to_the_family_and_counts_targets_in_twisters():
     takes = [take("tw_w8_k2", duration_s=4.0), take("tw_w4_k4", duration_s=8.0)]
-    assert table(takes, "paper").count_b.tolist() == [2, 4]
+    assert table(takes, PAPER).count_b.tolist() == [2, 4]
     assert table(takes).count_b.tolist() == [6, 16]
 
 
@@ -105,7 +105,7 @@ def test_count_b_falls_back_to_the_family_and_counts_targets_in_twisters():
     ],
 )
 def test_outcome_labels_follow_the_method(columns, outcome, papers):
-    ours, theirs = (table([take("wr_far_t3_k08", **columns)], method).iloc[0] for method in METHODS)
+    ours, theirs = (table([take("wr_far_t3_k08", **columns)], method).iloc[0] for method in (DEFAULT, PAPER))
     assert (ours.outcome, ours.exact, ours.audio_checked) == (outcome, outcome == "correct", False)
     assert (theirs.outcome, theirs["count"], theirs.exact) == (papers, theirs.count_a, theirs.exact_a)
 
@@ -116,10 +116,10 @@ def test_a_table_goes_from_one_scoring_to_the_other_and_back():
         take(item, transcript=item.text + " green"),
         take(item, 1, transcript=" ".join(item.units[::-1])),
     ]
-    ours, theirs = (score_takes(takes, ITEMS, method) for method in METHODS)
+    ours, theirs = (score_takes(heard(takes), method) for method in (DEFAULT, PAPER))
     assert (ours.outcome.tolist(), theirs.exact.tolist()) == (["overcount", "miscount"], [True, False])
-    pd.testing.assert_frame_equal(scored_by(theirs, "default"), ours)
-    pd.testing.assert_frame_equal(scored_by(ours, "paper"), theirs)
+    pd.testing.assert_frame_equal(scored_by(theirs, DEFAULT), ours)
+    pd.testing.assert_frame_equal(scored_by(ours, PAPER), theirs)
 
 
 def test_counts_obey_their_bounds_on_random_transcripts():

@@ -4,7 +4,6 @@ import re
 import shlex
 import shutil
 import string
-from importlib.metadata import EntryPoint
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,7 @@ import soundfile
 import typer
 
 import mechinterp as mi
+from mechinterp import registered
 from mechinterp.backbones import registry
 from mechinterp.cli.app import app
 from mechinterp.flow.settings import Architecture, Training
@@ -111,8 +111,9 @@ def test_the_worked_family_conforms_and_runs_a_study_by_its_entry_point(narrowed
     names = run_page(ROOT / "docs/adding-a-family.md", cli)
     assert names["checks"].passed.tolist() == [True] * 7 + [False]
     monkeypatch.setitem(globals(), "Bytes", names["Bytes"])
-    entry = EntryPoint("bytes", f"{__name__}:Bytes", registry.ENTRY_POINT_GROUP)
-    monkeypatch.setattr(registry, "entry_points", lambda group: [entry])
+    monkeypatch.setattr(
+        registered, "_outside", lambda group: {"bytes": f"{__name__}:Bytes"} if group == "backbones" else {}
+    )
     run = mi.run(model="bytes:./bytes", seeds=[0], analyses=["behavior", "rank"], budget_s=1)
     with mi.open_states(run.path) as states:
         assert [states[take].hidden.shape[1] for take in run.takes.take_id] == run.takes.frames.tolist()
@@ -144,10 +145,10 @@ def test_commands_options_scripts_and_links_exist(page):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("study-file", Study.model_fields),
+        ("study-file", [*Study.model_fields, "patching"]),
         ("flow", [*Architecture.model_fields, *Training.model_fields]),
         ("figures", mi.figures.__all__),
-        ("models", [*registry.PRESETS, *registry.FAMILIES]),
+        ("models", [*registry.PRESETS, *registry.ADAPTERS]),
     ],
 )
 def test_every_name_is_documented(page, names):

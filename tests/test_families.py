@@ -23,7 +23,7 @@ from mechinterp.engine.sampler import Sampler
 from mechinterp.flow import f5
 from mechinterp.judge.counts import units_among
 from mechinterp.judge.normalise import words_of
-from mechinterp.stimuli import SETS
+from mechinterp.stimuli import set_names
 from tests import every_family, released
 from tests.conftest import DEVICES
 from tests.released import TEXTS
@@ -297,7 +297,7 @@ def test_what_a_family_cannot_do_is_refused_before_any_work(
 def test_a_reference_that_says_a_counted_word_is_refused_and_the_default_says_none(families, voice, tmp_path):
     with pytest.raises(mi.UserError, match="says 'very', which item wr_very_t1_k02 counts"):
         mi.run(out=tmp_path, model=families["csm"], counts=[2], **voice | {"voice_text": "A VERY old canoe."})
-    assert not any(units_among(words_of(DEFAULT_TEXT), item) for item in mi.items(list(SETS)))
+    assert not any(units_among(words_of(DEFAULT_TEXT), item) for item in mi.items(set_names()))
 
 
 def test_resuming_in_another_voice_is_refused(families, voice, tiny_judge, tmp_path):
@@ -415,7 +415,7 @@ def test_a_broken_adapter_fails_its_check_and_no_study_runs(families, check, mon
     model = mi.load(families["llasa"], "cpu")
     BREAKAGES[check](model)
     assert mi.doctor(model).iloc[-1][["check", "passed"]].tolist() == [check, False]
-    monkeypatch.setattr("mechinterp.study.preparing.load_model", lambda study: model)
+    monkeypatch.setattr("mechinterp.runs.pipeline.load_model", lambda study: model)
     with pytest.raises(mi.UserError, match=check):
         mi.run(out=tmp_path / "run", model=families["llasa"], counts=[2])
     assert not (tmp_path / "run").exists()

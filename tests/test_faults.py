@@ -198,8 +198,8 @@ def test_flow_commands_leave_a_foreign_folder_alone(command, tmp_path, cli):
 
 def test_a_take_whose_logits_overflow_is_a_counted_failure(checkpoints, tmp_path, monkeypatch):
     model = mi.load(checkpoints["llama"], "cpu").reader()
-    monkeypatch.setattr("mechinterp.study.preparing.load_model", lambda study: model)
-    run = mi.prepare(
+    monkeypatch.setattr("mechinterp.runs.pipeline.load_model", lambda study: model)
+    run = pipeline.workspace(
         out=tmp_path,
         model=checkpoints["llama"],
         templates=["t1"],
@@ -210,7 +210,7 @@ def test_a_take_whose_logits_overflow_is_a_counted_failure(checkpoints, tmp_path
     with model.head.register_forward_hook(
         lambda _, __, x: x.index_fill(0, torch.arange(len(x) - 1), torch.inf)
     ):
-        pipeline.work(run)
+        pipeline.finish(run)
     assert (
         run.summary["not_finite"]
         == run.takes.take_id[run.takes.frames == 0].tolist()

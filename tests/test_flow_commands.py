@@ -13,8 +13,7 @@ import transformers as tf
 from safetensors.torch import load_file
 
 import mechinterp as mi
-from mechinterp.flow.evaluation import diagnose as diagnosis
-from mechinterp.flow.evaluation import scoring
+from mechinterp.flow.evaluation import diagnose, scoring
 from mechinterp.flow.evaluation.quality.similarity import Similarity
 from mechinterp.flow.evaluation.quality.utmos import Utmos
 from mechinterp.flow.evaluation.scores import flow_scores
@@ -365,12 +364,12 @@ def test_diagnose_equals_a_direct_computation_from_the_stored_states(
 def test_removing_a_call_equals_a_layout_without_it(trained):
     model = mi.load(f"flow:{trained}", "cpu")
     network, said = model.flow.network, [model.flow.utterance("very big", None, 12, 0)]
-    whole = sample(network, said, diagnosis.EULER)
-    with diagnosis.without_call(model, 2):
-        removed = sample(network, said, diagnosis.EULER)
-    assert torch.equal(sample(network, said, diagnosis.EULER)[0], whole[0])
+    whole = sample(network, said, diagnose.EULER)
+    with diagnose.without_call(model, 2):
+        removed = sample(network, said, diagnose.EULER)
+    assert torch.equal(sample(network, said, diagnose.EULER)[0], whole[0])
     network.architecture, network.calls = network.architecture.updated(layout=[0, 1, 2]), network.calls[:3]
-    assert torch.equal(sample(network, said, diagnosis.EULER)[0], removed[0])
+    assert torch.equal(sample(network, said, diagnose.EULER)[0], removed[0])
     assert not torch.allclose(whole[0], removed[0], atol=1e-4)
 
 

@@ -9,6 +9,7 @@ from mechinterp.accel import linear
 from mechinterp.engine.jacobian import Jacobian, differentiable
 from mechinterp.engine.spectrum import lanczos, power_iteration, solve
 from mechinterp.experiments.jacobian.verdict import jacobian_result, period_of, plan_windows
+from mechinterp.method import DEFAULT, PAPER
 from tests import tiny
 from tests.conftest import DEVICES
 from tests.synthetic import WORD_ITEMS, table, take, unequal_lengths, within_nominal
@@ -130,14 +131,14 @@ def takes_with_lengths(rng):
 
 def test_the_plan_has_sixteen_cells_and_one_lag_for_each_pair():
     takes = takes_with_lengths(np.random.default_rng(0))
-    ours, papers = plan_windows(takes, "default"), plan_windows(takes, "paper")
+    ours, papers = plan_windows(takes, DEFAULT), plan_windows(takes, PAPER)
     assert (ours.groupby(["lag", "cut"]).ngroups, len(ours), ours.anchor.min() > 0) == (16, 36 * 16 * 3, True)
     assert ours.groupby(["template", "k", "lag"]).lag_frames.nunique().max() == 1
     assert papers.groupby(["template", "k", "lag"]).lag_frames.nunique().max() == 2
     assert (papers.groupby("take_id").anchor.min() == 0).all()
     assert (period_of(170, 16), period_of(120, 32)) == (11, 3)
     capped = takes.assign(hit_cap=takes.item_id == "wr_far_t3_k16")
-    assert plan_windows(capped, "default").take_id.nunique() == 34
+    assert plan_windows(capped, DEFAULT).take_id.nunique() == 34
 
 
 def test_windows_can_follow_the_words_heard():
@@ -147,12 +148,12 @@ def test_windows_can_follow_the_words_heard():
         .assign(first_frame=[list(range(11, 11 + 3 * k, 3)) for k in takes.k])
         .explode("first_frame")
     )
-    plan = plan_windows(takes, "default", copies.astype({"first_frame": int}), headline_only=True)
+    plan = plan_windows(takes, DEFAULT, copies.astype({"first_frame": int}), headline_only=True)
     assert set(plan.lag_frames) == {3}
     assert set((plan.anchor - 11) % 3) == {0}
 
 
-@pytest.mark.parametrize("method", ["default", "paper"])
+@pytest.mark.parametrize("method", [DEFAULT, PAPER])
 @pytest.mark.parametrize(
     ("repeated", "control", "verdict"),
     [
@@ -173,13 +174,13 @@ def test_q_that_only_grows_with_its_window_shows_no_difference_between_arms():
     rng, trials, alarms = np.random.default_rng(0), 60, 0
     for _ in range(trials):
         takes = takes_with_lengths(rng)
-        plan = plan_windows(takes, "default", headline_only=True)
+        plan = plan_windows(takes, DEFAULT, headline_only=True)
         by_template = rng.lognormal(0, 0.1, 12)[plan.groupby(["template", "family"]).ngroup()]
         q = 0.05 * plan.lag_frames * by_template * rng.lognormal(0, 0.1, len(plan))
         alarms += jacobian_result(plan.assign(q=q, converged=True)).summary["p_value"] < 0.05
     assert within_nominal(alarms, trials)
-    papers = plan_windows(takes, "paper", headline_only=True)
+    papers = plan_windows(takes, PAPER, headline_only=True)
     assert (
-        contraction(papers.assign(q=0.05 * papers.lag_frames, converged=True), "paper").summary["verdict"]
+        jacobian_result(papers.assign(q=0.05 * papers.lag_frames, converged=True), PAPER).summary["verdict"]
         == "contraction supported"
     )

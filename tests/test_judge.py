@@ -14,6 +14,7 @@ from mechinterp.judge.by_sound import Alphabet, spot_words
 from mechinterp.judge.counts import count_units
 from mechinterp.judge.hearing import hear, spectral_flatness
 from mechinterp.judge.loading import load_judge
+from mechinterp.method import DEFAULT, PAPER
 from mechinterp.stimuli.item import Carrier
 from mechinterp.store.audio import read_clip
 from tests.synthetic import ITEMS
@@ -167,9 +168,9 @@ def test_a_unit_outside_the_judges_alphabet_is_an_error(judge):
 
 
 def test_the_papers_chunks_give_a_transcript_alone(judge, say):
-    heard = hear(judge, say(["the", "dog", "was", "very", "big"]), 16_000, ITEMS["wr_very_t1_k01"], "paper")
-    assert "VERY BIG" in heard["transcript"]
-    assert heard["words"] is None
+    heard = hear(judge, say(["the", "dog", "was", "very", "big"]), 16_000, ITEMS["wr_very_t1_k01"], PAPER)
+    assert "VERY BIG" in heard.transcript
+    assert heard.words is None
 
 
 def test_whisper_transcribes_short_and_long_clips(say):
@@ -178,9 +179,9 @@ def test_whisper_transcribes_short_and_long_clips(say):
     assert "forest" in hear(whisper, start, 16_000, item).transcript.lower()
     assert (
         "journey"
-        in hear(whisper, np.concatenate([start, np.zeros(16_000 * 29, "f"), end]), 16_000, item)[
-            "transcript"
-        ].lower()
+        in hear(
+            whisper, np.concatenate([start, np.zeros(16_000 * 29, "f"), end]), 16_000, item
+        ).transcript.lower()
     )
 
 
@@ -212,7 +213,7 @@ def test_audit_with_a_piper_voice(tmp_path):
 
 def test_padding_with_silence_does_not_make_speech_noise(say):
     padded = np.pad(say(["very", "big"]), (0, 64_000))
-    assert spectral_flatness(padded) < 0.1 < 0.35 < spectral_flatness(padded, "paper")
+    assert spectral_flatness(padded) < 0.1 < 0.35 < spectral_flatness(padded, PAPER)
 
 
 def hiss(seconds, rms):
@@ -220,14 +221,14 @@ def hiss(seconds, rms):
 
 
 def is_degenerate(heard):
-    return heard["spectral_flatness"] > 0.35 or not heard["transcript"].strip()
+    return heard.spectral_flatness > 0.35 or not heard.transcript.strip()
 
 
 @pytest.fixture(scope="module")
 def clean(judge, say):
     audio = say(["the", "dog", "was", "very", "very", "very", "big"])
     heard = hear(judge, audio, 16_000, ITEMS["wr_very_t1_k03"])
-    assert [word.word for word in heard["words"]].count("very") == 3
+    assert [word.word for word in heard.words].count("very") == 3
     return audio, heard
 
 
@@ -249,19 +250,19 @@ def test_level_offset_and_silence_change_no_word(judge, clean, gain, offset, bef
     given = audio.copy()
     heard = hear(judge, audio, 16_000, ITEMS["wr_very_t1_k03"])
     assert not is_degenerate(heard)
-    assert [word.word for word in heard["words"]] == [word.word for word in clean[1]["words"]]
-    times = [np.array([word[1:] for word in each["words"]]) for each in (heard, clean[1])]
+    assert [word.word for word in heard.words] == [word.word for word in clean[1].words]
+    times = [np.array([word[1:] for word in each.words]) for each in (heard, clean[1])]
     np.testing.assert_allclose(times[0], times[1] + before_s, atol=0.07)
-    assert heard["duration_s"] == len(audio) / 16_000
-    assert heard["rms"] == pytest.approx(np.sqrt(np.mean(given.astype(float) ** 2)))
+    assert heard.duration_s == len(audio) / 16_000
+    assert heard.rms == pytest.approx(np.sqrt(np.mean(given.astype(float) ** 2)))
     assert np.array_equal(audio, given)
 
 
 def test_soft_speech_after_a_long_pause_is_heard_in_its_place(judge, clean):
     audio = np.concatenate([clean[0], hiss(30, 1e-4), 0.1 * clean[0]])
     words = hear(judge, audio, 16_000, ITEMS["wr_very_t1_k03"]).words
-    once = np.array([word.start_s for word in clean[1]["words"] if word.word == "very"])
-    expected = [*once, *(once + 30 + clean[1]["duration_s"])]
+    once = np.array([word.start_s for word in clean[1].words if word.word == "very"])
+    expected = [*once, *(once + 30 + clean[1].duration_s)]
     assert [word.start_s for word in words if word.word == "very"] == pytest.approx(expected, abs=0.07)
 
 
@@ -269,7 +270,7 @@ def test_soft_speech_after_a_long_pause_is_heard_in_its_place(judge, clean):
 def test_antiphase_and_a_dead_channel_change_no_word(judge, clean, gains, tmp_path):
     soundfile.write(tmp_path / "a.wav", clean[0][:, None] * gains, 16_000)
     heard = hear(judge, *read_clip(tmp_path / "a.wav"), ITEMS["wr_very_t1_k03"])
-    assert heard["transcript"] == clean[1]["transcript"]
+    assert heard.transcript == clean[1].transcript
 
 
 @pytest.mark.parametrize(
@@ -300,7 +301,7 @@ def test_an_ordinary_clip_and_any_clip_under_the_papers_method_reach_the_judge_u
             return "", None
 
     altered = np.pad(0.01 * clean[0], 128_000) + 0.1
-    for audio, method in (clean[0], "default"), (np.pad(clean[0], 16_000), "default"), (altered, "paper"):
+    for audio, method in (clean[0], DEFAULT), (np.pad(clean[0], 16_000), DEFAULT), (altered, PAPER):
         heard = hear(recorder := Recorder(), audio, 16_000, ITEMS["wr_very_t1_k03"], method)
         assert np.array_equal(recorder.audio, audio)
-    assert heard["spectral_flatness"] == spectral_flatness(altered, "paper")
+    assert heard.spectral_flatness == spectral_flatness(altered, PAPER)

@@ -6,47 +6,44 @@ import pytest
 from scipy import stats
 
 import mechinterp as mi
-from mechinterp.backbones import registry
-from mechinterp.experiments.patching import procedure as patching
+from mechinterp.experiments.patching import procedure
 from mechinterp.experiments.patching.design import Design
 from mechinterp.experiments.patching.positive_control import carrier_effect
 from mechinterp.experiments.patching.settings import Thresholds
 from mechinterp.experiments.patching.verdict import patch_verdict
-from mechinterp.runs import paired as bench
-from mechinterp.runs import pipeline
+from mechinterp.method import DEFAULT, PAPER
+from mechinterp.runs import paired
 from mechinterp.stats.intervals import bootstrap_median
 from tests import counter
 
 SMALL = {"frames": [0, counter.FRAMES], "seeds": [0], "doses": [1, 2]}
 
 
-@pytest.fixture(autouse=True)
-def register(monkeypatch):
-    monkeypatch.setitem(registry.FAMILIES, "counter", registry.Family("tests.counter:Counter"))
+pytestmark = pytest.mark.usefixtures("counter_family")
 
 
 def prepared(source, folder, patching=SMALL, **settings):
-    return pipeline.prepare(
+    return mi.prepare(
         out=folder, model=f"counter:{source}", counts=[2], seeds=[0], patching=patching, **settings
     )
 
 
 def test_the_coordinate_that_holds_the_count_is_a_causal_locus(tmp_path):
     run = prepared("used", tmp_path)
-    summary = patching.patch_counts(run).summary
+    summary = mi.patch_counts(run).summary
     assert (summary["verdict"], summary["self_patch_exact"], summary["exploratory"]) == (
         "causal locus",
         True,
         False,
     )
     assert summary["share_of_transfer"]["mean"] == pytest.approx(1, abs=0.1)
-    design = Design(bench.Bench(run), run.study.patching)
+    design = Design(paired.PairedTakes(mi.Workspace.on(run)), run.study.table("patching"))
     assert abs(design.count_directions("t1", 2)[0, counter.COUNT]) > 0.99
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_decodable_but_unused_copy_is_a_null(tmp_path, dtype):
-    patching.patch_counts(prepared("unused", tmp_path, dtype=dtype))
+    mi.patch_counts(prepared("unused", tmp_path, dtype=dtype))
     summary = json.loads((tmp_path / "results" / "summary.json").read_text())["patching"]
     assert summary["verdict"] == "readable null"
     assert summary["positive_control_live"] is summary["self_patch_exact"] is True
@@ -55,7 +52,7 @@ def test_a_decodable_but_unused_copy_is_a_null(tmp_path, dtype):
 
 def test_without_a_live_control_there_is_no_null_though_the_paper_gives_one(tmp_path):
     ours, papers = (
-        patching.patch_counts(prepared("deaf", tmp_path / m, method=m)).summary for m in ("default", "paper")
+        mi.patch_counts(prepared("deaf", tmp_path / m, method=m)).summary for m in ("default", "paper")
     )
     assert (ours["verdict"], ours["positive_control"]["verdict"]) == ("instrument not shown to work", "inert")
     assert (papers["verdict"], papers["bound"], papers["positive_control_live"]) == (
@@ -66,11 +63,11 @@ def test_without_a_live_control_there_is_no_null_though_the_paper_gives_one(tmp_
 
 
 def test_a_patch_that_scrambles_the_count_is_too_disruptive(tmp_path):
-    assert patching.patch_counts(prepared("noisy", tmp_path)).summary["verdict"] == "too disruptive"
+    assert mi.patch_counts(prepared("noisy", tmp_path)).summary["verdict"] == "too disruptive"
 
 
 def test_a_coordinate_that_only_raises_the_count_is_not_a_null(tmp_path):
-    summary = patching.patch_counts(prepared("upward", tmp_path)).summary
+    summary = mi.patch_counts(prepared("upward", tmp_path)).summary
     assert (summary["verdict"], summary["bound"] > 0.9) == ("moves the count one way", True)
 
 
@@ -84,7 +81,7 @@ def test_patches_that_were_never_written_are_not_evidence(tmp_path):
 
 
 def test_every_batch_has_its_own_baseline(tmp_path, monkeypatch):
-    monkeypatch.setattr(bench, "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(paired, "_ROWS_AT_ONCE", 2)
     conditions = {str(i): mi.steer(1, range(6), np.zeros(32)) for i in range(5)}
     runs = mi.intervene(prepared("used", tmp_path), conditions, ["wr_far_t3_k08"], 0).tables["runs"]
     assert (runs.batch.nunique(), runs.changed.tolist()) == (3, [False] * 5)
@@ -92,12 +89,12 @@ def test_every_batch_has_its_own_baseline(tmp_path, monkeypatch):
 
 def test_the_resume_protocol_keeps_the_opening_frames(tmp_path):
     # This model decides its count inside the window, so forcing those frames leaves nothing to move.
-    result = patching.patch_counts(prepared("used", tmp_path, SMALL | {"protocol": "resume"}))
+    result = mi.patch_counts(prepared("used", tmp_path, SMALL | {"protocol": "resume"}))
     assert not result.tables["patching_runs"].changed.any()
 
 
 def test_it_resumes_and_changed_thresholds_make_it_exploratory(tmp_path, monkeypatch):
-    outcomes, calls = bench.Bench.outcomes, []
+    outcomes, calls = paired.PairedTakes.compare, []
 
     def failing_once(*arguments):
         calls.append(1)
@@ -105,25 +102,26 @@ def test_it_resumes_and_changed_thresholds_make_it_exploratory(tmp_path, monkeyp
             raise KeyboardInterrupt
         return outcomes(*arguments)
 
-    unbroken = patching.patch_counts(prepared("unused", tmp_path / "unbroken"))
-    monkeypatch.setattr(bench.Bench, "outcomes", failing_once)
+    unbroken = mi.patch_counts(prepared("unused", tmp_path / "unbroken"))
+    monkeypatch.setattr(paired.PairedTakes, "compare", failing_once)
     with pytest.raises(KeyboardInterrupt):
-        patching.patch_counts(prepared("unused", tmp_path / "run"))
-    resumed = patching.patch_counts(prepared("unused", tmp_path / "run"))
+        mi.patch_counts(prepared("unused", tmp_path / "run"))
+    resumed = mi.patch_counts(prepared("unused", tmp_path / "run"))
     assert len(calls) == 18 + 1
     pd.testing.assert_frame_equal(resumed.tables["patching_runs"], unbroken.tables["patching_runs"])
 
-    strict = patching.patch_counts(
+    strict = mi.patch_counts(
         prepared("unused", tmp_path / "run", SMALL | {"thresholds": {"bound": 0.01}})
     ).summary
     assert (len(calls), strict["verdict"]) == (19, "underpowered")
     assert strict["exploratory_because"] == ["bound was 0.5 and is now 0.01"]
     assert strict["runs_needed"] > 18
-    assert "patching" not in prepared("unused", tmp_path / "run", SMALL | {"layers": [0]}).summary
+    with pytest.raises(mi.UserError, match="of other settings"):
+        _ = prepared("unused", tmp_path / "run", SMALL | {"layers": [0]}).summary
 
 
 def test_short_donors_are_flagged_and_bad_settings_named(tmp_path):
-    result = patching.patch_counts(prepared("used", tmp_path, SMALL | {"frames": [0, 9], "doses": [1]}))
+    result = mi.patch_counts(prepared("used", tmp_path, SMALL | {"frames": [0, 9], "doses": [1]}))
     assert result.tables["patching_runs"].query("kind == 'cross-k'").donor_short.all()
     for change, message in [
         ({"layers": [7]}, "out of range"),
@@ -132,20 +130,22 @@ def test_short_donors_are_flagged_and_bad_settings_named(tmp_path):
         ({"dose": [1]}, "'doses'"),
     ]:
         with pytest.raises(mi.UserError, match=message):
-            patching.patch_counts(prepared("used", tmp_path / "other", SMALL | change))
+            mi.patch_counts(prepared("used", tmp_path / "other", SMALL | change))
 
 
 def test_a_self_patch_that_writes_anything_stops_the_verdict(tmp_path):
-    result = patching.patch_counts(run := prepared("used", tmp_path, SMALL | {"doses": [1]}))
+    result = mi.patch_counts(run := prepared("used", tmp_path, SMALL | {"doses": [1]}))
     batches = run.folder.records("patching/receivers")
     runs = pd.DataFrame(row | {"batch": label} for label, batch in batches.items() for row in batch["rows"])
-    free = patching._free_counts(Design(bench.Bench(run), run.study.patching))
-    assert (
-        patch_verdict(runs, free, 2, 1.0, Thresholds(), "default").summary["bound"] == result.summary["bound"]
+    free = procedure._free_counts(
+        Design(paired.PairedTakes(mi.Workspace.on(run)), run.study.table("patching"))
     )
-    broken = patch_verdict(runs.assign(largest_write=1e-9), free, 2, 1.0, Thresholds(), "default").summary
+    assert (
+        patch_verdict(runs, free, 2, 1.0, Thresholds(), DEFAULT).summary["bound"] == result.summary["bound"]
+    )
+    broken = patch_verdict(runs.assign(largest_write=1e-9), free, 2, 1.0, Thresholds(), DEFAULT).summary
     assert (broken["verdict"], broken["positive_control_live"]) == ("pipeline inconclusive", False)
-    flat = patch_verdict(runs, free.assign(count=7), 2, 1.0, Thresholds(), "default").summary
+    flat = patch_verdict(runs, free.assign(count=7), 2, 1.0, Thresholds(), DEFAULT).summary
     assert np.isnan(flat["bound"])
 
 
@@ -161,12 +161,12 @@ def test_damage_alone_is_not_steering_by_our_measure():
             "transcript": "the dog was x y z",
         }
     )
-    assert carrier_effect(row, "paper") > 0.5
-    assert carrier_effect(row, "default") == 0
-    assert carrier_effect(row.replace("the dog was x y z", donor), "default") == 1
+    assert carrier_effect(row, PAPER) > 0.5
+    assert carrier_effect(row, DEFAULT) == 0
+    assert carrier_effect(row.replace("the dog was x y z", donor), DEFAULT) == 1
 
 
-def test_sweeps_and_other_edits_use_the_same_bench(tmp_path):
+def test_sweeps_and_other_edits_use_the_same_path(tmp_path):
     run = prepared("used", tmp_path)
     windows = [range(0, 6), range(0, 1)]
     for rank in (None, 2):

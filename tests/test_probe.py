@@ -7,6 +7,7 @@ from sklearn.model_selection import GroupKFold, KFold, LeaveOneGroupOut, Shuffle
 import mechinterp as mi
 from mechinterp.analysis import ridge_probe
 from mechinterp.experiments.probe import count_probes, recovery_verdict, running_count, window_means
+from mechinterp.method import DEFAULT, PAPER
 from tests.synthetic import NULLS, Stored, null_states, table, take, unequal_lengths, within_nominal
 
 LADDER = mi.items(families=["word_rep"], counts=[2, 3, 4, 6, 8, 12, 16, 24, 32])
@@ -57,7 +58,7 @@ def test_nested_selection_equals_refitting_with_scikit_learn():
 def test_a_planted_count_is_found_in_its_layer_and_beats_length():
     rng, (y, groups) = np.random.default_rng(0), labels(LADDER)
     result = mi.probe(planted(LADDER, rng, strength=3), y, groups, unequal_lengths(LADDER, rng))
-    assert (result.layer, recovery_verdict(result, "default")) == (2, "recovers the count")
+    assert (result.layer, recovery_verdict(result, DEFAULT)) == (2, "recovers the count")
     assert result.r2 > 0.95
     assert mi.probe(planted(LADDER, rng), y, groups).p_value == 1 / 1001
 
@@ -78,7 +79,7 @@ def test_noise_fools_the_papers_probe_and_not_ours():
     for _ in range(trials):
         x = rng.standard_normal((12, 10, 256))
         x /= np.linalg.norm(x, axis=-1, keepdims=True)
-        papers += recovery_verdict(mi.probe(x, y, groups, method="paper"), "paper") == "recovers the count"
+        papers += recovery_verdict(mi.probe(x, y, groups, method="paper"), PAPER) == "recovers the count"
         ours += mi.probe(x, y, groups, permutations=99).p_value <= 0.05
     assert papers > 0.9 * trials
     assert within_nominal(ours, trials)

@@ -2,19 +2,20 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from mechinterp.analysis.panel_inside import panel_inside
 from scipy import linalg, stats
 
 import mechinterp as mi
 from mechinterp.analysis.result import Result
-from mechinterp.experiments.rank import capacity, rank_layers, whole_take_gain
+from mechinterp.experiments.jacobian import JACOBIAN
+from mechinterp.experiments.rank import RANK, capacity, rank_layers, whole_take_gain
+from mechinterp.method import DEFAULT, PAPER
 from tests.synthetic import NULLS, Stored, null_states, table, take, unequal_lengths, within_nominal
 
 ITEMS = mi.items(families=["word_rep", "control_word"], counts=[2, 4, 8, 16, 32])
 TAKES = table([take(item) for item in ITEMS])
 
 
-def analyse(states_of, rng, method="default", items=ITEMS):
+def analyse(states_of, rng, method=DEFAULT, items=ITEMS):
     """`states_of(item, frames)` gives one layer's states."""
     takes = TAKES[TAKES.item_id.isin([item.id for item in items])].assign(frames=unequal_lengths(items, rng))
     store = {
@@ -75,7 +76,7 @@ def test_duration_alone_gives_no_gain_though_the_papers_method_finds_one(kind):
         limits = pd.concat([result.tables["rank_gain"], pd.DataFrame([result.summary])])
         alarms += ((limits.low > 0) | (limits.high < 0)).to_numpy()
     assert all(within_nominal(count, trials) for count in alarms)
-    assert (analyse(lambda item, frames: draw(frames), rng, "paper").tables["rank_gain"].low > 0).all()
+    assert (analyse(lambda item, frames: draw(frames), rng, PAPER).tables["rank_gain"].low > 0).all()
 
 
 def test_the_adjusted_gain_equals_a_multiple_regression():
@@ -105,7 +106,7 @@ def test_too_little_data_gives_a_reason_and_bad_states_are_counted():
 
 def test_the_published_capacity_gaps_pool_to_the_published_mean():
     runs = {str(gap): Result(summary={"rank": {"gap": gap}}) for gap in [38.5, 46.5, 30.5, 14.0, 8.1, 10.7]}
-    pooled = panel_inside(runs, "paper").summary
+    pooled = RANK.pool(runs, PAPER).summary | JACOBIAN.pool(runs, PAPER).summary
     assert [pooled["capacity"][key] for key in ("mean", "low", "high")] == pytest.approx(
         [24.7, 13.7, 36.5], abs=0.45
     )

@@ -14,7 +14,6 @@ from playwright.sync_api import sync_playwright
 import mechinterp as mi
 from mechinterp.analysis.result import Result
 from mechinterp.report.page import report_page
-from mechinterp.report.sections import SECTIONS
 from mechinterp.report.style import ARM_STYLES, WIDTHS, as_image
 from mechinterp.runs.stages.report import published_for
 from mechinterp.runs.stages.take_browser import browsable_takes
@@ -99,7 +98,7 @@ def test_a_stimulus_with_a_script_stays_text(checkpoints, tmp_path, visit):
 def test_with_5000_takes_the_page_holds_only_what_is_shown(finished, tmp_path, visit):
     folder, takes = shutil.copytree(finished.path, tmp_path / "run"), browsable_takes(finished)
     many = [takes[i % 24] | {"id": f"take {i}"} for i in range(5000)]
-    (folder / "report.html").write_text(report_page("Many", Result(), {}, takes=many)[0])
+    (folder / "report.html").write_text(report_page("Many", Result(), [], {}, takes=many)[0])
     page = visit(folder / "report.html")
     page.click("#next")
     assert page.inner_text("#shown") == "11 to 20 of 5000 takes"
@@ -124,16 +123,16 @@ def test_a_partial_run_says_what_is_missing(finished, tmp_path, cli, visit):
 
 
 def test_a_checkpoint_of_the_paper_is_shown_beside_its_published_figures(finished):
-    assert published_for([finished])[0].empty
-    renamed = mi.Run(finished.path)
-    renamed.plan["settings"]["model"] = "llasa:HKUSTAudio/Llasa-1B"
-    table, credit = published_for([renamed])
+    assert published_for({finished: finished.result})[0].empty
+    settings = finished.study.model_copy(update={"model": "llasa:HKUSTAudio/Llasa-1B"})
+    renamed = mi.Run(finished.path, finished.plan.but(settings=settings))
+    table, credit = published_for({renamed: finished.result})
     assert table.set_index("quantity").loc["gap"].tolist() == [
         "llasa-1b",
         "78.1",
         finished.summary["behavior"]["paper_gap"],
     ]
-    assert "Repetition, Not Length" in report_page("", Result(), {}, published=(table, credit))[0]
+    assert "Repetition, Not Length" in report_page("", Result(), [], {}, published=(table, credit))[0]
 
 
 def test_the_published_gaps_follow_from_the_published_cells():
@@ -182,7 +181,8 @@ def test_export_writes_each_format_at_each_width_with_its_table(finished, panel_
     assert (tmp_path / "forest-page.svg").read_text() == "edited"
     assert "from an export of other results" in cli("figures", finished.path, "--out", tmp_path)[2]
     assert "Did you mean 'pdf'" in cli("figures", finished.path, "--format", "pdff")[2]
-    written = mi.export_figures([finished, panel_csv], tmp_path / "both", "svg", "column")
+    (other := tmp_path / "other.csv").write_text(as_csv(finished.takes.assign(model="other")))
+    written = mi.export_figures([finished, other], tmp_path / "both", "svg", "column")
     assert {
         tmp_path / "both" / finished.path.name / "q_cells-column.svg",
         tmp_path / "both/panel/forest.csv",
@@ -224,9 +224,6 @@ def test_a_figure_draws_its_table_on_the_axes_given_in_the_arms_colours(finished
     for line, family in zip(ax.lines, ("word_rep", "control_word"), strict=True):
         assert line.get_ydata().tolist() == (100 * rates[rates.family == family].rate).tolist()
         assert line.get_color() == ARM_STYLES[line.get_label()]["color"]
-    assert {plot.name for section in SECTIONS.values() for plot in section.plots} == set(
-        mi.figures.__all__
-    ) - {"loss_curve"}
 
 
 def test_results_show_in_a_notebook(finished):

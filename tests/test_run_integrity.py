@@ -11,7 +11,8 @@ import pytest
 import soundfile
 
 import mechinterp as mi
-from mechinterp.runs.stages import synthesize as synthesis
+from mechinterp.runs import making
+from mechinterp.runs.stages import synthesize
 from mechinterp.switch import fast_paths_are_on
 from tests import released, tiny
 from tests.runs import SMALL, assert_consistent, assert_same_run, work_files, write_flow_recipe, write_study
@@ -65,17 +66,17 @@ def twins(few, tmp_path_factory):
 
 def test_nor_a_take_that_came_out_otherwise_when_made_again(few, copied, monkeypatch):
     """As in bfloat16, after a damaged batch has been deleted."""
-    made = synthesis.generate_batches
+    made = making.generate_batches
 
-    def shorter(*arguments):
-        for batch in made(*arguments):
+    def shorter(*arguments, **how):
+        for batch in made(*arguments, **how):
             for take in batch.values():
                 take.frames = take.frames[:-40]
             yield batch
 
     shutil.rmtree(copied / "frames")
-    monkeypatch.setattr(synthesis, "generate_batches", shorter)
-    synthesis.synthesize(mi.Run(copied))
+    monkeypatch.setattr(making, "generate_batches", shorter)
+    synthesize.synthesize(mi.Workspace(copied))
     with pytest.raises(mi.UserError, match="other settings or takes"):
         _ = mi.Run(copied).results
     run = mi.run(copied)
@@ -172,8 +173,7 @@ def test_a_checkpoint_in_the_home_folder_is_not_spelt_out_from_elsewhere(tmp_pat
     assert files_that_name("alice", run.path) == files_that_name("secret", run.path) == []
     with monkeypatch.context() as someone_else:
         someone_else.setenv("XDG_CACHE_HOME", str(tmp_path / "their cache"))
-        synthesis.synthesize(theirs := mi.Run(run.path))
-        theirs.save_plan()
+        (theirs := mi.Workspace(run.path)).adopt(theirs.plan)
     assert mi.Run(run.path).model.name == model
 
 
@@ -229,9 +229,9 @@ def test_a_damaged_file_is_named_in_one_line(copied, cli, name, content):
 
 @pytest.mark.parametrize("how", ["setting", "option"])
 def test_the_study_file_and_the_command_line_turn_the_fast_paths_off(few, tmp_path, cli, monkeypatch, how):
-    made, seen = synthesis.generate_batches, []
+    made, seen = making.generate_batches, []
     monkeypatch.setattr(
-        synthesis, "generate_batches", lambda *x: seen.append(fast_paths_are_on()) or made(*x)
+        making, "generate_batches", lambda *x, **how: seen.append(fast_paths_are_on()) or made(*x, **how)
     )
     study = write_study(tmp_path / "s.toml", FEW | {"fast_paths": how != "setting"})
     assert cli("run", study, "--out", tmp_path / "run", *["--no-fast-paths"] * (how == "option"))[0] == 0

@@ -8,6 +8,7 @@ from mechinterp.analysis.gaps import gap_estimate
 from mechinterp.analysis.panel import panel
 from mechinterp.analysis.selection import word_arms
 from mechinterp.analysis.specification import curve_summary, specification_curve
+from mechinterp.method import DEFAULT, PAPER
 from mechinterp.stats import intervals, regression
 from mechinterp.stats.hierarchical import hierarchical_gaps
 from mechinterp.stats.tests import sign_flip_p_below, sign_test
@@ -25,7 +26,7 @@ from tests.synthetic import (
 
 @pytest.fixture(scope="module")
 def published():
-    return panel(published_panel(), "paper", bayes=False)
+    return panel(published_panel(), PAPER, bayes=False)
 
 
 def test_wilson_and_newcombe():
@@ -70,9 +71,9 @@ def test_the_gaps_interval_raises_few_false_alarms_when_templates_differ():
     cell = rows.groupby(["template", "family"]).ngroup()
     for _ in range(300):
         exact = rng.random(len(rows)) < rng.beta(3, 2, 12)[cell]
-        alarms += gap_estimate(rows.assign(exact=exact), "default").excludes_zero
+        alarms += gap_estimate(rows.assign(exact=exact), DEFAULT).excludes_zero
     assert within_nominal(alarms, 300)
-    unanimous = gap_estimate(rows, "default")
+    unanimous = gap_estimate(rows, DEFAULT)
     assert unanimous.low < unanimous.value == 0 < unanimous.high
 
 
@@ -158,7 +159,7 @@ def test_the_curve_has_420_specifications_that_select_the_right_rows():
         for i in items
         for seed in (0, 1)
     ]
-    curve = specification_curve(table(takes), "paper")
+    curve = specification_curve(table(takes), PAPER)
     assert curve_summary(curve)[["specifications", "estimated", "positive"]].iloc[0].tolist() == [210] * 3
     gap = curve.set_index(list(curve.columns[:-1])).gap.sort_index()["exact rate", "all exclusions"]
     assert gap[6, "cycled", "first", "checkpoint"] == pytest.approx(100 * (4 + 4 + 1) / 18)

@@ -7,16 +7,16 @@ import pytest
 import mechinterp as mi
 from mechinterp.judge.counts import count_units
 from mechinterp.judge.normalise import words_of
-from mechinterp.stimuli import SETS, VERSION, items_of
+from mechinterp.stimuli import VERSION, items_of, set_names
 from mechinterp.stimuli.core import CARRIERS
 from mechinterp.stimuli.pool import POOL, never_cycled
 from mechinterp.store.run_folder import digest
 
-EVERY = {item.id: item for name in SETS for item in items_of(name)}
+EVERY = {item.id: item for name in set_names() for item in items_of(name)}
 
 
 def test_sizes_are_the_published_ones():
-    assert [len(items_of(name)) for name in SETS] == [180, 24, 24, 195, 140, 60]
+    assert [len(items_of(name)) for name in set_names()] == [180, 24, 24, 195, 60, 140]
     assert len(EVERY) == 623
     families = Counter(item.family for item in items_of("core"))
     assert families == {"word_rep": 60, "control_word": 54, "sentence_rep": 32, "twisters": 24, "numbers": 10}

@@ -9,7 +9,7 @@ import pytest
 import mechinterp as mi
 from mechinterp.judge import SMALL_JUDGE
 from mechinterp.runs.settings import Study
-from mechinterp.runs.stages import synthesize as synthesis
+from mechinterp.runs.stages import synthesize
 from mechinterp.store.tables import as_csv
 from tests import tiny
 from tests.runs import SMALL, assert_same_run, work_files, write_study
@@ -82,7 +82,7 @@ def test_running_again_does_only_new_work(copied):
     grown = mi.run(copied, counts=[2, 3], analyses=["behavior"])
     after = work_files(copied)
     assert [path.name for path in before if after[path] != before[path]] == ["wr_far_t3_k02_s0.flac"]
-    assert (len(grown.takes), len(list(copied.glob("audio/*"))), len(grown.generated())) == (12, 30, 30)
+    assert (len(grown.takes), len(list(copied.glob("audio/*"))), len(grown.made())) == (12, 30, 30)
     assert not (copied / "results" / "rank.csv").exists()
 
 
@@ -162,7 +162,7 @@ def test_text_past_the_models_limit_is_flagged_and_never_scored(tmp_path):
 
 
 def test_audio_that_is_not_finite_is_judged_empty(tmp_path, monkeypatch):
-    monkeypatch.setattr(synthesis, "render", lambda model, take: np.full(16_000, np.nan))
+    monkeypatch.setattr(synthesize, "render", lambda model, take: np.full(16_000, np.nan))
     run = mi.run(out=tmp_path, **SMALL | {"counts": [6], "analyses": ["behavior"]})
     assert (set(run.takes.outcome), run.summary["behavior"]["degenerate"]) == ({"empty"}, 6)
 

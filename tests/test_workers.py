@@ -37,7 +37,7 @@ def test_shards_take_no_lock_and_the_last_one_writes_the_single_runs_results(
     monkeypatch.setattr("filelock.FileLock.acquire", no_locks)
     study, out = write_study(tmp_path / "s.toml", SMALL), tmp_path / "run"
     assert cli("run", study, "--out", out, "--shard", "1/2")[:2] == (0, f"{out}\n")
-    assert 0 < len(mi.Run(out).generated()) < 24
+    assert 0 < len(mi.Run(out).made()) < 24
     assert (any(out.glob("maps/*")), (out / "results").exists()) == (True, False)
     first = work_files(out)
     assert "Report:" in cli("run", study, "--out", out, "--shard", "2/2", "--device", "cpu")[1]
@@ -63,8 +63,8 @@ def test_a_run_whose_folder_was_restarted_with_other_settings_stops(checkpoints,
         for t in (1, 2)
     )
     with pytest.raises(mi.UserError, match=r"temperature was 2\.0 and is now 1\.0"):
-        synthesize(first)
-    assert not second.generated()
+        synthesize(mi.Workspace.on(first))
+    assert not second.made()
 
 
 def test_ray_survives_a_killed_worker_and_equals_a_single_process(many_batches, tmp_path):
@@ -106,5 +106,5 @@ def test_a_run_opened_earlier_follows_the_folder_and_does_not_undo_it(checkpoint
     )
     earlier = mi.Run(tmp_path)
     mi.run(tmp_path, seeds=[0, 1], counts=[1, 2])
-    analyze(earlier)
+    analyze(mi.Workspace.on(earlier))
     assert mi.Run(tmp_path).summary["behavior"]["takes"] == 6

@@ -6,7 +6,7 @@ import typer
 
 from mechinterp.cli import flow, models, stages, tables
 from mechinterp.errors import UserError
-from mechinterp.process import collect_garbage_less
+from mechinterp.process import collect_garbage_less, keep_interrupts
 
 app = typer.Typer(
     help="Does a text-to-speech model lose count on repeated text, and what happens inside it?",
@@ -34,6 +34,7 @@ app.add_typer(flow.app, name="flow", rich_help_panel="Models")
 
 def main() -> None:
     collect_garbage_less()
+    keep_interrupts()
     # Tables are UTF-8 wherever they are piped, whatever the locale.
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:

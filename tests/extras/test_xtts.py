@@ -60,10 +60,13 @@ def test_xtts_conforms_and_runs_a_whole_study(folder, tiny_judge, tmp_path):
     every_family.assert_runs_a_whole_study(f"xtts:{folder}", tmp_path, tiny_judge, 0.3)
 
 
-def test_an_edit_reaches_the_vocoder_only_if_it_is_given_to_render(folder):
+def test_an_edit_reaches_the_vocoder(folder):
     model, edits = mi.load(f"xtts:{folder}", "cpu"), [mi.steer(1, range(4), np.arange(32.0))]
-    (take,) = mi.generate(model, "Hi.", max_frames=8)
-    assert not np.allclose(mi.render(model, take), mi.render(model, take, edits), atol=1e-3)
+    (take,) = mi.generate(model, "Hi.", max_frames=8, edits=edits)
+    audio = mi.render(model, take)
+    assert not np.allclose(audio, mi.render(model, take, []), atol=1e-3)
+    for same in (mi.render(model, take, edits), *mi.speak(model, "Hi.", max_frames=8, edits=edits)):
+        np.testing.assert_array_equal(audio, same)
 
 
 def test_limits_and_the_licence_are_errors(folder, checkpoints, monkeypatch):
