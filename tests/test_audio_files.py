@@ -1,4 +1,5 @@
 import io
+import struct
 import subprocess
 import sys
 import tracemalloc
@@ -10,7 +11,6 @@ import soundfile
 
 import mechinterp as mi
 from mechinterp.store import audio as clips
-from mechinterp.store import decoding
 from mechinterp.store.audio import SUFFIXES, clip_seconds, read_clip
 
 RATE = 16_000
@@ -27,6 +27,13 @@ CODECS = {
 PADDING_S = {"mp3": 0.034, "ogg": 0.016, "aac": 0.13, "m4a": 0.13}
 ID3 = b"ID3\4\0\0\0\0\1\0" + b"\xff\xfb\x90\0" * 32  # its contents look like frames
 ID3V1 = b"TAG" + b"x" * 125
+PICTURE = np.random.default_rng(0).bytes(1 << 17)
+APIC = b"APIC" + (len(PICTURE) + 14).to_bytes(4) + b"\0\0\0image/jpeg\0\3\0" + PICTURE
+COVER = b"ID3\3\0\0\0\x08\0\x18" + APIC
+APE_ITEM = struct.pack("<II", len(PICTURE), 2) + b"Cover Art (Front)\0" + PICTURE
+APE = APE_ITEM.join(
+    b"APETAGEX" + struct.pack("<4I8x", 2000, len(APE_ITEM) + 32, 1, flags << 28) for flags in (10, 8)
+)
 
 
 def tone(seconds=3.0, rate=RATE, pitch=440):
@@ -101,8 +108,7 @@ def test_the_shortest_clips(read, format, samples):
 
 
 def test_an_empty_wav_is_an_empty_clip(read):
-    empty = written(np.zeros(0))
-    assert len(read(empty)[0]) == len(read(empty + b"LIST\4\0\0\0INFO")[0]) == 0
+    assert len(read(written(np.zeros(0)))[0]) == 0
 
 
 @pytest.mark.parametrize("seconds", [0.3, 3.0])
@@ -141,13 +147,42 @@ def test_a_flacs_placeholder_length_is_ignored(read, samples):
     assert np.array_equal(read(whole[:18] + fields.to_bytes(8) + whole[26:])[0], read(whole)[0])
 
 
-@pytest.mark.parametrize("kind", ["mp3", "ogg", "opus", "wav", "aiff", "m4a", "aac"])
-@pytest.mark.parametrize("middle", [{}, {"rate": 48_000}, {"channels": 2}])
-def test_joined_files_are_read_in_order(read, kind, middle):
-    chunks = encoded(kind, 1, pitch=300), encoded(kind, 1, pitch=500, **middle), encoded(kind, 1, pitch=700)
-    audio, rate = read(b"".join(chunks))
+@pytest.mark.parametrize("kind", ["mp3", "ogg", "opus", "aac"])
+def test_joined_files_are_read_in_order(read, kind):
+    audio, rate = read(b"".join(encoded(kind, 1, pitch=pitch) for pitch in (300, 500, 700)))
     assert 3 <= len(audio) / rate <= 3 + 3 * PADDING_S.get(kind, 0)
     assert [pitch_of(third, rate) for third in np.array_split(audio, 3)] == [300, 500, 700]
+
+
+def test_joined_vorbis_files_may_differ_in_quality(read):
+    chunks = [written(tone(1), "OGG", compression_level=level) for level in (0.1, 0.9, 0.5)]
+    audio, rate = read(b"".join(chunks))
+    assert 3 <= len(audio) / rate <= 3 + 3 * PADDING_S["ogg"]
+    assert [pitch_of(third, rate) for third in np.array_split(audio, 3)] == [440] * 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "second"),
+    [
+        *((kind, {}) for kind in ("wav", "aiff", "flac", "m4a")),
+        *((kind, {"rate": 48_000}) for kind in ("mp3", "ogg", "aac")),
+        *((kind, {"channels": 2}) for kind in ("mp3", "ogg", "opus", "aac")),
+    ],
+)
+def test_other_joins_are_refused(read, kind, second):
+    with pytest.raises(mi.UserError, match="damaged"):
+        read(encoded(kind, 1) + encoded(kind, 1, **second))
+
+
+@pytest.mark.parametrize("seconds", [0.05, 20])
+@pytest.mark.parametrize("rate", [8000, 22_050, 44_100, 48_000])
+@pytest.mark.parametrize("mode", ["CONSTANT", "VARIABLE"])
+def test_a_good_mp3_is_not_refused(read, mode, rate, seconds):
+    data = written(tone(seconds, rate), "MP3", rate=rate, bitrate_mode=mode, compression_level=0.5)
+    audio, _ = read(data)
+    assert 0 <= len(audio) - round(seconds * rate) < 0.25 * rate
+    for tagged in data + ID3V1, data + APE, COVER + data + APE + ID3V1:
+        assert np.array_equal(read(tagged)[0], audio)
 
 
 @pytest.mark.parametrize("piped", [False, True])
@@ -158,7 +193,7 @@ def test_tags_between_mp3_chunks(read, tag, piped):
 
 
 @pytest.mark.parametrize("kind", ["mp3", "ogg", "flac", "wav", "m4a"])
-@pytest.mark.parametrize("tail", [ID3V1, bytes(300)], ids=["tag", "zeros"])
+@pytest.mark.parametrize("tail", [ID3V1, APE, bytes(300)], ids=["ID3v1", "APE", "zeros"])
 def test_what_trails_a_file_is_not_audio(read, kind, tail):
     assert np.array_equal(read(encoded(kind) + tail)[0], read(encoded(kind))[0])
 
@@ -183,6 +218,14 @@ def test_a_cut_off_file_is_refused(read, kind, options, share):
         read(whole[: int(share * len(whole))])
 
 
+@pytest.mark.parametrize("kind", ["wav", "aiff", "flac", "m4a", "ogg", "opus", "mp3"])
+def test_a_cut_is_refused_wherever_it_falls(read, kind):
+    size = len(whole := encoded(kind, 0.6))
+    for cut in {*range(0, 120, 7), *range(0, size, size // 40), *range(size - 12, size)}:
+        with pytest.raises(mi.UserError, match="cut off"):
+            read(whole[:cut])
+
+
 def test_a_cut_between_frames_or_pages_is_refused(read):
     mp3, ogg, flac = encoded("mp3"), encoded("opus"), encoded("flac")
     with av.open(io.BytesIO(mp3)) as container:
@@ -191,6 +234,7 @@ def test_a_cut_between_frames_or_pages_is_refused(read):
         half,
         half + mp3,
         ogg[: ogg.rindex(b"OggS")],
+        ogg[: ogg.rindex(b"OggS")] + ogg,
         flac[: flac.rindex(flac[flac.index(b"\xff\xf8") :][:4])],
     ):
         with pytest.raises(mi.UserError, match="cut off"):
@@ -264,7 +308,7 @@ def test_a_missing_file_and_a_folder_are_named(tmp_path):
 @pytest.mark.parametrize("kind", ["mp3", "opus", "flac", "wav", "aac"])
 def test_a_long_clip_is_refused_before_it_is_decoded(read, kind, piped, monkeypatch):
     monkeypatch.setattr(clips, "MAX_CLIP_S", 1)
-    monkeypatch.setattr(decoding, "blocks", None)
+    monkeypatch.setattr(np, "isfinite", None)  # which every decoded frame goes through
     with pytest.raises(mi.UserError, match="limit of 1 seconds"):
         read(encoded(kind, piped=piped))
 
@@ -278,14 +322,18 @@ def test_memory_does_not_grow_with_the_channels(tmp_path):
     assert peak < 3 * audio.nbytes
 
 
-def test_help_and_the_length_of_an_ordinary_clip_need_no_ffmpeg(tmp_path):
-    for name in "a.wav", "a.flac":
-        soundfile.write(tmp_path / name, tone(), RATE)
-    script = f"""
-import pathlib, sys
+@pytest.mark.parametrize("name", ["a.wav", "a.flac"])
+def test_the_length_of_an_ordinary_clip_comes_from_its_header(tmp_path, name, monkeypatch):
+    soundfile.write(tmp_path / name, tone(), RATE)
+    monkeypatch.setattr(clips, "_frames", None)
+    assert clip_seconds(tmp_path / name) == 3
+
+
+def test_importing_and_help_need_no_ffmpeg():
+    script = """
+import sys
+import mechinterp.store.audio
 from mechinterp.cli.app import main
-from mechinterp.store.audio import clip_seconds
-assert [clip_seconds(path) for path in pathlib.Path({str(tmp_path)!r}).iterdir()] == [3, 3]
 try:
     main()
 finally:

@@ -1,10 +1,13 @@
 """Reading and writing clips."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
-from typing import BinaryIO
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 import soundfile
@@ -12,29 +15,98 @@ from jaxtyping import Float
 
 from mechinterp.arrays import resampled
 from mechinterp.errors import UserError
+from mechinterp.store import audio_parts as parts
 from mechinterp.store.atomic import write_bytes
-from mechinterp.store.audio_parts import Fault, Part, Unreadable, lossless_parts
+from mechinterp.store.audio_parts import CUT_OFF, JOINED, PLACEHOLDER_BYTES, Fault, bytes_at
+
+if TYPE_CHECKING:
+    import av
 
 SUFFIXES = (".wav", ".flac", ".mp3", ".m4a", ".aac", ".ogg", ".oga", ".opus", ".aiff", ".aif")
 MAX_CLIP_S = 3600
-_PADDING_S = 1.0  # before decoding, a length includes what the encoder added
+_PADDING_S = 0.3  # what an encoder may add to a length
 _CANCELLED = 4.0  # channels are in antiphase if turning some over makes their mean 6 dB louder
-_RATE_OF_NOTHING = 16_000
+_MP3_SYNC = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
+_OPTIONS = {
+    # Playlists and scripts are formats too, and would open whatever they name.
+    "format_whitelist": "wav,w64,aiff,flac,mp3,aac,ogg,mov,caf,au,nistsphere",
+    "protocol_whitelist": "none",
+    # Or it searches a WAV's samples for a compressed stream, which is slow and can find one by chance.
+    "max_probe_packets": "1",
+}
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[BinaryIO]:
+    import av
+
     try:
         with Path(path).open("rb") as file:
             yield file
+    except av.FFmpegError as error:
+        raise UserError(
+            f"Cannot read the clip because {path} {CUT_OFF}, or is not WAV, FLAC, MP3, M4A, AAC, Ogg or AIFF."
+        ) from error
     except OSError as error:
         raise UserError(f"Cannot read the clip {path}: {error.strerror}.") from error
-    except Unreadable as error:
-        raise UserError(
-            f"Cannot read the clip {path}: it is cut off, or is not WAV, FLAC, MP3, M4A, AAC, Ogg or AIFF."
-        ) from error
     except Fault as error:
         raise UserError(f"The clip {path} {error}.") from error
+
+
+def _container(file: BinaryIO, start: int, end: int, size: int = 0) -> "av.container.InputContainer":
+    """These bytes as a file with no name, which seems `size` long if that is given."""
+    import av
+
+    def read(count: int) -> bytes:
+        data = file.read(max(0, min(count, end - file.tell())))
+        piped_aiff = data.startswith(b"FORM\0\0\0\0")  # FFmpeg rejects the lengths of 0 that it writes itself
+        return re.sub(rb"(FORM|SSND)\0{4}", b"\\1\x7f\0\0\0", data, count=2) if piped_aiff else data
+
+    def seek(at: int, from_end: int) -> int:
+        return file.seek(start + max(0, at + (size or end - start if from_end else 0))) - start
+
+    mp3 = _MP3_SYNC.match(bytes_at(file, start, 2))  # FFmpeg's probe can miss a short one
+    file.seek(start)
+    window = SimpleNamespace(read=read, seek=seek, tell=lambda: file.tell() - start)
+    return av.open(window, "r", format="mp3" if mp3 else None, container_options=_OPTIONS)
+
+
+def _mp3_packets(file: BinaryIO, start: int, end: int) -> Iterator["av.Packet"]:
+    """FFmpeg fails at the tags and headers between joined MP3s, so it starts afresh after them."""
+    import av
+
+    last = b""
+    while (ahead := bytes_at(file, start, 1 << 16))[:1] == b"\xff" or not last:
+        (frames, size), at = parts.mp3_declares(ahead) or (0, 0), start
+        with _container(file, start, end, size) as chunk:  # at another size, FFmpeg keeps the padding
+            for packet in chunk.demux(audio=0):
+                at = start + packet.pos if packet.pos is not None else at
+                if (data := bytes(packet))[:1] != b"\xff" or parts.mp3_declares(data):
+                    break
+                frames, last, at = frames - 1, data, at + packet.size
+                yield packet
+        short = frames > 0 and at - start < size <= PLACEHOLDER_BYTES  # encoders differ on either count
+        if short or at == start or (last and not av.CodecContext.create("mp3", "r").parse(last)):
+            raise Fault(CUT_OFF)  # the parser holds back a frame that is not whole
+        start = parts.past_tags(file, at)
+    if last[:2] in ahead:  # stray bytes may trail the frames, but between them they were audio
+        raise Fault(CUT_OFF)
+
+
+def _recordings(file: BinaryIO) -> Iterator[tuple[str, float, Iterator["av.Packet"]]]:
+    """Each one's format, its declared seconds (0 for a placeholder or FFmpeg's guess) and its packets."""
+    for start, end in parts.whole_parts(file):
+        with _container(file, start, end) as container:
+            if not container.streams.audio or (codec := container.streams.audio[0].codec_context) is None:
+                raise Fault(f"{CUT_OFF}, or holds no audio")
+            format, stream = container.format.name, container.streams.audio[0]
+            seconds = float((stream.duration or 0) * (stream.time_base or 0))
+            size = seconds * codec.sample_rate * codec.channels * 2
+            declared = 0 if format in ("mp3", "aac") or size > PLACEHOLDER_BYTES else seconds
+            codec.thread_count = 1
+            codec.options = {"err_detect": "crccheck+explode"} if format == "flac" else {}
+            packets = _mp3_packets(file, start, end) if format == "mp3" else container.demux(stream)
+            yield format, declared, packets
 
 
 def _require_short(seconds: float) -> None:
@@ -42,82 +114,57 @@ def _require_short(seconds: float) -> None:
         raise Fault(f"is longer than the limit of {MAX_CLIP_S} seconds")
 
 
-def _parts(file: BinaryIO) -> list[Part]:
-    """A file's parts. One that is too long is refused before any is decoded."""
-    parts = lossless_parts(file)
-    if parts and all(part.exact for part in parts):
-        _require_short(sum(part.seconds or 0 for part in parts))
-        return parts
-    from mechinterp.store.decoding import other_parts, packet_seconds  # loads FFmpeg
-
-    checked, seconds, longest_s = [], 0.0, MAX_CLIP_S + _PADDING_S
-    for part in parts or other_parts(file, longest_s):
-        seconds += part.seconds or packet_seconds(file, part, longest_s - seconds)
-        _require_short(seconds - _PADDING_S)
-        checked.append(part)
-    return checked
-
-
-def _blocks(
-    file: BinaryIO, part: Part, before_s: float
-) -> Iterator[tuple[Float[np.ndarray, "sample channel"], int]]:
-    from mechinterp.store.decoding import blocks
-
-    samples = 0
-    for block, rate in blocks(file, part):
-        samples += len(block)
-        _require_short(before_s + samples / rate)
-        if not np.isfinite(block).all():
-            raise Fault("holds NaN or infinite samples")
-        yield block, rate
+def _frames(path: Path) -> Iterator[tuple[Float[np.ndarray, "sample channel"], int]]:
+    """The samples of each frame, with their rate."""
+    with _opened(path) as file:
+        seconds, samples, rate, channels = 0.0, 0, 0, 0
+        for packet in (packet for *_, packets in _recordings(file) for packet in packets):
+            seconds += (packet.duration or 0) * float(packet.time_base or 0)
+            _require_short(seconds - _PADDING_S)  # long before decoding would get there
+        for format, declared, packets in _recordings(file):
+            before, flac = samples, format == "flac"
+            for frame in (frame for packet in packets for frame in packet.decode()):
+                changed = samples and (rate, channels) != (frame.sample_rate, frame.layout.nb_channels)
+                if changed or (flac and frame.pts != samples):  # FFmpeg passes over a damaged FLAC frame
+                    raise Fault(JOINED)
+                samples, rate, channels = samples + frame.samples, frame.sample_rate, frame.layout.nb_channels
+                _require_short(samples / rate)
+                raw = frame.to_ndarray()
+                raw = raw.T if frame.format.is_planar else raw.reshape(-1, channels)
+                array = raw.astype(np.float32, order="C")
+                if raw.dtype.kind != "f":
+                    array = array / 2.0 ** (8 * raw.itemsize - 1) - (raw.dtype.kind == "u")
+                if not np.isfinite(array).all():
+                    raise Fault("holds NaN or infinite samples")
+                yield array, rate
+            held = (samples - before) / (rate or 1)
+            if held + (0 if flac else _PADDING_S) < declared or not (held or format == "wav"):
+                raise Fault(CUT_OFF)
 
 
 def clip_seconds(path: Path) -> float:
-    """From the header of an ordinary WAV or FLAC. Anything else is decoded, since its header may be wrong."""
+    """From the header of a WAV or FLAC that has a real length. Anything else is decoded."""
     with _opened(path) as file:
-        seconds = 0.0
-        for part in _parts(file):
-            if part.exact:
-                seconds += part.seconds or 0
-            elif sizes := [(len(block), rate) for block, rate in _blocks(file, part, seconds)]:
-                seconds += sum(size for size, _ in sizes) / sizes[0][1]
-        return seconds
-
-
-def _signs(covariance: Float[np.ndarray, "channel channel"]) -> Float[np.ndarray, " channel"] | None:
-    """What to multiply each channel by, if they would otherwise cancel."""
-    signs = np.where(covariance[covariance.diagonal().argmax()] < 0, -1, 1).astype(np.float32)
-    signs *= signs[0]
-    return signs if signs @ covariance @ signs > _CANCELLED * max(covariance.sum(), 0) else None
-
-
-def _mono(file: BinaryIO, part: Part, before_s: float) -> tuple[Float[np.ndarray, " sample"], int]:
-    means, covariances, rate = [np.empty(0, np.float32)], [], 0
-    for block, rate in _blocks(file, part, before_s):  # noqa: B007
-        means.append(block.mean(1))
-        if block.shape[1] > 1:
-            channels = np.ascontiguousarray(block.T, np.float64)
-            channels -= channels.mean(1, keepdims=True)
-            covariances.append(channels @ channels.T)
-    if covariances and (signs := _signs(np.sum(covariances, 0))) is not None:
-        means.clear()  # decoding twice spares every other clip from holding all its channels
-        means.extend((block * signs).mean(1) for block, _ in _blocks(file, part, before_s))
-    return np.concatenate(means), rate
+        format, seconds, _ = next(_recordings(file))
+        if format in ("wav", "flac") and seconds:
+            _require_short(seconds)
+            return seconds
+    return float(sum(Fraction(len(frame), rate) for frame, rate in _frames(path)))
 
 
 def read_clip(path: Path) -> tuple[Float[np.ndarray, " sample"], int]:
-    """Mono float32 audio and its sample rate: the highest, if files of several rates were joined."""
-    pieces, seconds = [], 0.0
-    with _opened(path) as file:
-        for part in _parts(file):
-            audio, rate = _mono(file, part, seconds)
-            if len(audio):
-                pieces.append((audio, rate))
-                seconds += len(audio) / rate
-    if len(pieces) <= 1:
-        return pieces[0] if pieces else (np.empty(0, np.float32), _RATE_OF_NOTHING)
-    rate = max(rate for _, rate in pieces)
-    return np.concatenate([resampled(*piece, rate) for piece in pieces]), rate
+    """Mono float32 audio and its sample rate."""
+    means, covariance, rate = [np.empty(0, np.float32)], np.zeros((1, 1)), 16_000
+    for frame, rate in _frames(path):  # noqa: B007
+        means.append(frame.mean(1))
+        if frame.shape[1] > 1:
+            centred = frame - frame.mean(0, np.float64)
+            covariance = covariance + centred.T @ centred
+    signs = np.where(covariance[covariance.diagonal().argmax()] < 0, -1, 1).astype(np.float32)
+    if signs @ covariance @ signs > _CANCELLED * max(covariance.sum(), 0):
+        means.clear()  # decoding twice spares every other clip from holding all its channels
+        means.extend((frame * signs * signs[0]).mean(1) for frame, _ in _frames(path))
+    return np.concatenate(means), rate
 
 
 def read_clip_at(path: Path, rate: int) -> Float[np.ndarray, " sample"]:
