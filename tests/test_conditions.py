@@ -95,7 +95,7 @@ def test_reading_a_run_writes_nothing_loads_no_model_and_scores_once(tmp_path, m
     monkeypatch.setattr(reading, "load_model", lambda study: calls.append("load") or load(study))
     files, run = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}, mi.Run(tmp_path)
     for _ in range(2):
-        run.takes.drop(columns="count", inplace=True)
+        run.takes.pop("count")  # which must not reach the next reading
         assert len(run.copies) == run.takes["count"].sum() and run.results and run.summary
     assert (calls, {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}) == (["score"], files)
     assert (run.model is run.model, calls) == (True, ["score", "load"])

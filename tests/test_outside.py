@@ -216,3 +216,8 @@ def test_any_ending_after_an_at_sign_is_a_condition(say, tiny_judge, tmp_path):
     takes = mi.score(tmp_path, tiny_judge)
     assert takes[["condition", "seed"]].to_numpy().tolist() == [["", 0], ["gredy", 0]]
     assert tiny_judge not in as_csv(takes)
+
+
+def test_a_line_end_inside_a_transcript_stays_in_its_cell(tmp_path):
+    takes = table([take("wr_no_t2_k02", seed, transcript=f"no{end}no") for seed, end in enumerate("\r\n")])
+    assert scored(tmp_path, as_csv(takes))["count"].tolist() == [2, 2]

@@ -12,11 +12,13 @@ from mechinterp.stimuli.core import CARRIERS
 from mechinterp.stimuli.pool import POOL, never_cycled
 from mechinterp.store.run_folder import digest
 
-EVERY = {item.id: item for name in set_names() for item in items_of(name)}
+SETS = ["core", "never-cycled", "extension", "period", "shuffled", "punctuation"]
+EVERY = {item.id: item for name in SETS for item in items_of(name)}
 
 
 def test_sizes_are_the_published_ones():
-    assert [len(items_of(name)) for name in set_names()] == [180, 24, 24, 195, 60, 140]
+    assert [len(items_of(name)) for name in SETS] == [180, 24, 24, 195, 140, 60]
+    assert set(SETS) == set(set_names())
     assert len(EVERY) == 623
     families = Counter(item.family for item in items_of("core"))
     assert families == {"word_rep": 60, "control_word": 54, "sentence_rep": 32, "twisters": 24, "numbers": 10}

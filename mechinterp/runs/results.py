@@ -42,7 +42,7 @@ class Results:
         self.entries = {name: Entry(**entry) for name, entry in self._summary.get("made_from", {}).items()}
         self.is_unrecorded = "tables" in self._summary and "made_from" not in self._summary
         if self.is_unrecorded:
-            self._infer_entries(self._summary.get("covers") == covers)
+            self._infer_entries(self._summary.get("covers", covers) == covers)
 
     def _infer_entries(self, is_current: bool) -> None:
         """Releases up to 0.2.1 recorded only which takes the results cover."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from mechinterp.errors import UserError
@@ -157,11 +158,10 @@ def _unescaped(cell: str) -> str:
 
 def rows_as_csv(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    buffer = io.StringIO()
-    writer = csv.writer(buffer, lineterminator="\n")
-    writer.writerow(map(_escaped, header))
-    writer.writerows(map(_escaped, row) for row in rows)
-    return buffer.getvalue()
+    lines: list[str] = []
+    # Its own line end is \r\n, which makes it quote a cell that holds either.
+    csv.writer(SimpleNamespace(write=lines.append)).writerows(map(_escaped, row) for row in (header, *rows))
+    return "".join(f"{line[:-2]}\n" for line in lines)
 
 
 def as_csv(table: "pd.DataFrame") -> str:
