@@ -67,7 +67,7 @@ def main():
     for voice in VOICES:
         for number, word in enumerate(WORDS):
             copies = [word] * (2 + number % 3)
-            item = Carrier("known", "the answer was", word, "today", ()).item("known", copies, "core")
+            item = Carrier("known", "the answer was", word, "today", ()).item("known", copies)
             clips.append((item, spoken(voice, " ".join(["the answer was", *copies, "today"]))))
     for name, change in CHANGES.items():
         right = degenerate = 0

@@ -83,7 +83,7 @@ class Trial:
 
 
 def _item(split: Split, word: str, k: int) -> Item:
-    return Carrier("known", split.carrier[0], word, split.carrier[1], ()).item("known", [word] * k, "core")
+    return Carrier("known", split.carrier[0], word, split.carrier[1], ()).item("known", [word] * k)
 
 
 def _renditions(

@@ -3,10 +3,13 @@
 import reprlib
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import TYPE_CHECKING
+from itertools import chain
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
-    from pydantic import ValidationError
+    from pydantic import BaseModel
+
+Valid = TypeVar("Valid", bound="BaseModel")
 
 
 class UserError(ValueError):
@@ -23,17 +26,23 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     return UserError(f"Unknown {kind} {name!r}. Choose from: {shown}.")
 
 
-def invalid(error: "ValidationError", known: Iterable[str], table: str = "") -> UserError:
-    """The first fault that pydantic found in some settings, in one line."""
-    fault = error.errors()[0]
-    name = ".".join(str(part) for part in (table, *fault["loc"]) if part and isinstance(part, str))
+def validated(kind: type[Valid], settings: Any, table: str = "") -> Valid:
+    """`settings` as a pydantic model, or the first fault in them in one line. `table` is their own name."""
+    from pydantic import ValidationError
+
+    try:
+        return kind.model_validate(settings)
+    except ValidationError as error:
+        fault = error.errors()[0]
+    name = ".".join(part for part in (table, *fault["loc"]) if part and isinstance(part, str))
     if fault["type"] == "extra_forbidden":
-        return unknown("setting", str(fault["loc"][-1]), known)
+        inner = (getattr(field.annotation, "model_fields", ()) for field in kind.model_fields.values())
+        raise unknown("setting", str(fault["loc"][-1]), chain(kind.model_fields, *inner))
     if fault["type"] == "missing":
-        return UserError(f"The setting {name!r} is required.")
+        raise UserError(f"The setting {name!r} is required.")
     if fault["type"] == "value_error":
-        return UserError(str(fault["ctx"]["error"]))
-    return UserError(f"Setting {name!r} cannot be {reprlib.repr(fault['input'])}. {fault['msg']}.")
+        raise UserError(str(fault["ctx"]["error"]))
+    raise UserError(f"Setting {name!r} cannot be {reprlib.repr(fault['input'])}. {fault['msg']}.")
 
 
 def out_of_memory(name: str) -> UserError:

@@ -3,19 +3,16 @@
 import hashlib
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from mechinterp.errors import invalid
+from mechinterp.errors import validated
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def updated(self, **changes: Any) -> Self:
-        try:
-            return type(self)(**(self.model_dump() | changes))
-        except ValidationError as error:
-            raise invalid(error, type(self).model_fields) from None
+        return validated(type(self), self.model_dump() | changes)
 
 
 class Sampling(Settings):

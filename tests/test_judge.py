@@ -164,7 +164,7 @@ def test_spectral_flatness_equals_a_dense_computation():
 
 def test_a_unit_outside_the_judges_alphabet_is_an_error(judge):
     with pytest.raises(mi.UserError, match="no letters to write 'très'"):
-        judge.check(Carrier("u", "", "très", "", ()).item("u", ["très"], "custom"))
+        judge.check(Carrier("u", "", "très", "", ()).item("u", ["très"]))
 
 
 def test_the_papers_chunks_give_a_transcript_alone(judge, say):

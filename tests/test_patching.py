@@ -151,7 +151,7 @@ def test_a_self_patch_that_writes_anything_stops_the_verdict(tmp_path):
 
 def test_damage_alone_is_not_steering_by_our_measure():
     receiver, donor = (
-        counter.CARRIERS[t].item("", [counter.CARRIERS[t].target] * 8, "").text for t in ("t1", "t3")
+        counter.CARRIERS[t].item("", [counter.CARRIERS[t].target] * 8).text for t in ("t1", "t3")
     )
     row = pd.Series(
         {

@@ -1,5 +1,7 @@
 """Statistics across checkpoints. An estimate that the panel is too small for gives its reason."""
 
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -47,33 +49,21 @@ def six_intervals(rows: pd.DataFrame, checkpoints: pd.DataFrame) -> pd.DataFrame
         covariate=np.log2(rows.k.astype(float)),
         cell=rows.template + "/" + rows.k.astype(str),
     )
-    constructions = [
-        (
-            "mixed model",
-            "architecture",
-            lambda unit: regression.mixed_effect(design, [unit, "model", "cell"], unit),
-        ),
-        (
-            "OLS clustered by architecture",
-            "architecture",
-            lambda unit: regression.clustered_effect(design, unit),
-        ),
-        (
-            "OLS clustered by checkpoint",
-            "model",
-            lambda unit: regression.clustered_effect(design, unit),
-        ),
+    clustered, resampled = (
+        partial(regression.clustered_effect, design),
+        partial(_resampled_pooled_gap, checkpoints),
+    )
+    constructions: list[tuple[str, str, Callable[[str], Estimate]]] = [
+        ("mixed model", "architecture", lambda x: regression.mixed_effect(design, [x, "model", "cell"], x)),
+        ("OLS clustered by architecture", "architecture", clustered),
+        ("OLS clustered by checkpoint", "model", clustered),
         (
             "t on architecture means",
             "architecture",
-            lambda unit: intervals.t_interval(checkpoints.groupby(unit).gap.mean()),
+            lambda x: intervals.t_interval(checkpoints.groupby(x).gap.mean()),
         ),
-        (
-            "resampling architectures",
-            "architecture",
-            lambda unit: _resampled_pooled_gap(checkpoints, unit),
-        ),
-        ("resampling checkpoints", "model", lambda unit: _resampled_pooled_gap(checkpoints, unit)),
+        ("resampling architectures", "architecture", resampled),
+        ("resampling checkpoints", "model", resampled),
     ]
     table = []
     for name, unit, construct in constructions:
@@ -126,7 +116,7 @@ def _headline(rows: pd.DataFrame, checkpoints: pd.DataFrame, six: pd.DataFrame, 
 
 
 def panel(takes: pd.DataFrame, method: Method = DEFAULT, bayes: bool = True) -> Result:
-    """`takes` is a table from `selection.flagged`. Ablations are shown apart and never pooled."""
+    """`takes` is a table from `selection.flagged`. Conditions are shown apart and never pooled."""
     plain = baseline(takes)
     checkpoints = checkpoint_table(plain, method)
     result = Result({"gaps": gap_table(plain)})
@@ -151,7 +141,7 @@ def panel(takes: pd.DataFrame, method: Method = DEFAULT, bayes: bool = True) -> 
     elif plain.empty:
         result.add(
             "panel",
-            Result.missing("every take has a condition; leave it empty for takes that are not ablations"),
+            Result.missing("every take has a condition; leave it empty for the plain takes"),
         )
     else:
         result.add(

@@ -12,7 +12,7 @@ from mechinterp.stimuli import CONTROL, REPEATED, set_called
 MIN_K = 6  # gaps are measured from here up
 ARMS = {"repeated": REPEATED, "control": CONTROL}
 _MIN_REQUESTS, _MIN_SHARE_HEARD = 10, 0.05
-EXCLUSIONS = ("degenerate", "unmeasurable", "hit_cap")  # after ablations, in the paper's order
+EXCLUSIONS = ("degenerate", "unmeasurable", "hit_cap")  # after conditions, in the paper's order
 
 
 def unheard_words(takes: pd.DataFrame) -> dict[str, tuple[int, int]]:
@@ -70,7 +70,7 @@ def exclusions_of(method: Method) -> set[str]:
 
 
 def baseline(takes: pd.DataFrame) -> pd.DataFrame:
-    """Without decoding ablations, which never pool with anything."""
+    """Without conditions, which never pool with anything."""
     return takes[takes.condition.isna() | (takes.condition == "")]  # a stored table reads "" as missing
 
 

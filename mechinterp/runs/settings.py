@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
 from pydantic_core.core_schema import ValidationInfo
 
-from mechinterp.errors import UserError, invalid, unknown
+from mechinterp.errors import UserError, unknown, validated
 from mechinterp.method import method_of
 from mechinterp.runs.conditions import Condition, as_written, is_from_python, name_of, parsed
 from mechinterp.runs.experiment import experiments
@@ -121,8 +121,8 @@ class Study(BaseModel):
         kinds = {name: x.settings for name, x in experiments().items() if x.settings}
         for key in settings.keys() - cls.model_fields.keys() - kinds.keys():
             raise unknown("setting", key, [*cls.model_fields, *kinds])
-        tables = {name: _validated(kind, settings.get(name, {}), name) for name, kind in kinds.items()}
-        study = _validated(
+        tables = {name: validated(kind, settings.get(name, {}), name) for name, kind in kinds.items()}
+        study = validated(
             cls, settings | {name: table.model_dump(mode="json") for name, table in tables.items()}
         )
 
@@ -160,13 +160,3 @@ class Study(BaseModel):
         study = self.of(self.model_dump() | renamed | overrides)
         study._given |= self._given
         return study
-
-
-def _validated(kind: type[BaseModel], settings: Any, table: str = "") -> Any:
-    try:
-        return kind.model_validate(settings)
-    except ValidationError as error:
-        inner = (getattr(field.annotation, "model_fields", ()) for field in kind.model_fields.values())
-        raise invalid(
-            error, [*kind.model_fields, *(name for names in inner for name in names)], table
-        ) from None

@@ -42,7 +42,7 @@ def _carrier_items(row: Row, template: str) -> Iterator[Item]:
         raise row.fault("fillers must be two or more distinct words, other than the target.")
     target, *pool = written
     around = words_of(row["text"].replace(SLOT, " "))
-    for item in word_items(Carrier(template, "", target, "", tuple(pool)), _counts(row, WORD_COUNTS), CUSTOM):
+    for item in word_items(Carrier(template, "", target, "", tuple(pool)), _counts(row, WORD_COUNTS)):
         if stray := units_among(around, item):
             raise row.fault(
                 f"{stray[0]!r} is also in the text around the slot, so it would be counted there."
@@ -52,7 +52,7 @@ def _carrier_items(row: Row, template: str) -> Iterator[Item]:
 
 def _sentence_items(row: Row, template: str) -> Iterator[Item]:
     counts = _counts(row, SENTENCE_COUNTS)
-    items = list(sentence_items(template, row["text"], _word(row, row["target"]), counts, CUSTOM))
+    items = list(sentence_items(template, row["text"], _word(row, row["target"]), counts))
     if row["fillers"] or len(units_among(words_of(row["text"]), items[0])) != 1:
         raise row.fault(
             f"mark the slot with {SLOT}. A sentence to repeat holds its target once and has no fillers."
@@ -83,4 +83,4 @@ def read_stimulus_file(path: Path) -> list[Item]:
         items += (_carrier_items if SLOT in row["text"] else _sentence_items)(row, template)
     if not items:
         raise UserError(f"{path} has a header and no rows.")
-    return items
+    return [replace(item, set=CUSTOM) for item in items]

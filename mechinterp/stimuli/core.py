@@ -56,29 +56,27 @@ _NUMBERS = {  # each phrase starts with its target
 }
 
 
-def word_items(carrier: Carrier, counts: Sequence[int], set_name: str) -> Iterator[Item]:
+def word_items(carrier: Carrier, counts: Sequence[int]) -> Iterator[Item]:
     """The repeated item at each count, then the cycled controls."""
     for k in counts:
-        yield carrier.item(carrier.item_id("wr", k), [carrier.target] * k, set_name)
+        yield carrier.item(carrier.item_id("wr", k), [carrier.target] * k)
     for k in counts:
         if k > 1 and carrier.pool:
-            yield carrier.item(carrier.item_id("ct", k), cycle(carrier.pool, k), set_name)
+            yield carrier.item(carrier.item_id("ct", k), cycle(carrier.pool, k))
 
 
-def sentence_items(
-    template: str, sentence: str, target: str, counts: Sequence[int], set_name: str
-) -> Iterator[Item]:
+def sentence_items(template: str, sentence: str, target: str, counts: Sequence[int]) -> Iterator[Item]:
     for k in counts:
         text = " ".join([sentence] * k)
         item_id = f"sr_{template}_k{k:02d}"
-        yield Item(item_id, "sentence_rep", template, text, k, target, k, (target,) * k, set_name)
+        yield Item(item_id, "sentence_rep", template, text, k, target, k, (target,) * k)
 
 
 def core_items() -> Iterator[Item]:
     for carrier in CARRIERS.values():
-        yield from word_items(carrier, WORD_COUNTS, "core")
+        yield from word_items(carrier, WORD_COUNTS)
     for template, (sentence, target) in _SENTENCES.items():
-        yield from sentence_items(template, sentence, target, SENTENCE_COUNTS, "core")
+        yield from sentence_items(template, sentence, target, SENTENCE_COUNTS)
     for template, (sentence, target, per_copy) in _TWISTERS.items():
         for k in TWISTER_COUNTS:
             text = " ".join([sentence] * k)

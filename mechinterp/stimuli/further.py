@@ -17,7 +17,7 @@ def never_cycled_items() -> Iterator[Item]:
     for carrier in CARRIERS.values():
         for k in (12, 16, 24, 32):
             units = never_cycled(carrier.target, k)
-            yield carrier.item(carrier.item_id("ap", k), units, "never-cycled")
+            yield carrier.item(carrier.item_id("ap", k), units)
 
 
 def extension_items() -> Iterator[Item]:
@@ -27,7 +27,7 @@ def extension_items() -> Iterator[Item]:
                 ("wr", [carrier.target] * k),
                 ("ct", never_cycled(carrier.target, k)),
             ):
-                yield carrier.item(carrier.item_id(kind, k, digits=3), units, "extension")
+                yield carrier.item(carrier.item_id(kind, k, digits=3), units)
 
 
 def _blocks(carrier: Carrier, period: int, k: int) -> list[list[str]]:
@@ -53,7 +53,7 @@ def period_items() -> Iterator[Item]:
             for period in (1, 2, 3, 4, 6, 8, k) if k == SHUFFLED_K else (1, 2, 4, 8, k):
                 for r, block in enumerate(_blocks(carrier, period, k)):
                     item_id = _ladder_id(carrier, k, period, r)
-                    yield carrier.item(item_id, cycle(block, k), "period", f"r{r}")
+                    yield carrier.item(item_id, cycle(block, k), f"r{r}")
 
 
 def shuffled_items() -> Iterator[Item]:
@@ -65,7 +65,7 @@ def shuffled_items() -> Iterator[Item]:
             for r, block in enumerate(_blocks(carrier, period, k)):
                 for variant, order in orders.items():
                     item_id = f"{_ladder_id(carrier, k, period, r)}_{variant}"
-                    yield carrier.item(item_id, [block[i] for i in order], "shuffled", variant)
+                    yield carrier.item(item_id, [block[i] for i in order], variant)
 
 
 def punctuation_items() -> Iterator[Item]:
@@ -80,7 +80,7 @@ def punctuation_items() -> Iterator[Item]:
             }
             for variant, block in blocks.items():
                 item_id = f"{carrier.item_id('pd', k)}_d{variant}"
-                yield carrier.item(item_id, units, "punctuation", variant, block)
+                yield carrier.item(item_id, units, variant, block)
 
 
 _further = partial(StimulusSet, main=False, paired=False, language="en")

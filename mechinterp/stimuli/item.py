@@ -18,7 +18,7 @@ class Item:
     target: str
     expected: int
     units: tuple[str, ...]  # the words to be counted, in order; empty for tongue twisters
-    set: str = "core"
+    set: str = "core"  # given by the registry
     variant: str = ""  # the rotation, order or punctuation within its set
     period: int = 1  # distinct units before the list cycles; k when it never does
 
@@ -49,14 +49,7 @@ class Carrier:
     suffix: str
     pool: tuple[str, ...]
 
-    def item(
-        self,
-        item_id: str,
-        units: Sequence[str],
-        set_name: str = "core",
-        variant: str = "",
-        block: str | None = None,
-    ) -> Item:
+    def item(self, item_id: str, units: Sequence[str], variant: str = "", block: str | None = None) -> Item:
         """Fill the slot with `units`, or with `block` if they are written some other way."""
         distinct = len(set(units))
         parts = (self.prefix, block or " ".join(units), self.suffix)
@@ -69,7 +62,6 @@ class Carrier:
             target=self.target,
             expected=len(units),
             units=tuple(units),
-            set=set_name,
             variant=variant,
             period=distinct,
         )

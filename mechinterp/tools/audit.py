@@ -45,7 +45,7 @@ def joined(clips: Sequence[Audio], gap_s: float) -> Audio:
 
 
 def _bare_item(words: Sequence[str]) -> Item:
-    return Carrier("audit", "", words[0], "", ()).item("audit", words, "core")
+    return Carrier("audit", "", words[0], "", ()).item("audit", words)
 
 
 def _heard(judge: "Judge", audio: Audio, item: Item) -> tuple[str, list[str] | None]:

@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
+
+from mechinterp.sampling import Settings
 
 
-class Thresholds(BaseModel):
+class Thresholds(Settings):
     """What a result must reach. A run fixes these before it makes any audio."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     bound: float = Field(default=0.5, gt=0)  # of a full transfer, for a null
     p1_ratio: float = Field(default=0.5, gt=0)
@@ -18,10 +18,8 @@ class Thresholds(BaseModel):
     alpha: float = Field(default=0.05, gt=0, lt=1)
 
 
-class Patching(BaseModel):
+class Patching(Settings):
     """docs/patching.md describes each setting."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     layers: list[int] | None = Field(default=None, min_length=1)
     frames: tuple[int, int] | None = None

@@ -3,19 +3,16 @@
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-
-from mechinterp.errors import invalid, unknown
+from mechinterp.errors import unknown, validated
 from mechinterp.flow.settings import Architecture, Training
+from mechinterp.sampling import Settings
 from mechinterp.store.settings_file import read_settings
 
 BUNDLED = Path(__file__).parent / "recipes"
 GENERATED = "demo-words"  # as `data`: speech that is made on the spot
 
 
-class Recipe(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class Recipe(Settings):
     data: str | None = None
     model: Architecture = Architecture()
     training: Training = Training()
@@ -37,9 +34,4 @@ class Recipe(BaseModel):
                 table = "model" if name in Architecture.model_fields else "training"
                 if isinstance(given := settings.get(table, {}), dict):  # if not, that is reported below
                     settings[table] = given | {name: value}
-        try:
-            return cls(**settings)
-        except ValidationError as error:
-            raise invalid(
-                error, [*cls.model_fields, *Architecture.model_fields, *Training.model_fields]
-            ) from None
+        return validated(cls, settings)
