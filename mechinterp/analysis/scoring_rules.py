@@ -49,11 +49,11 @@ def exclusion_table(takes: pd.DataFrame, method: Method) -> pd.DataFrame:
     def row(name: str, removed: pd.DataFrame, these: set[str]) -> dict[str, Any]:
         return {
             "exclusion": name,
-            "applied": these <= applied,
             "repeated_removed": (removed.family == REPEATED).sum(),
             "control_removed": (removed.family == CONTROL).sum(),
             "gap_if_lifted": gap(applied - these) if these else np.nan,
             "gap_if_applied": gap(applied | these),
+            "applied": these <= applied,
         }
 
     table, remaining = [row("ablation", rows[rows.condition != ""], set())], plain
