@@ -9,10 +9,11 @@ from typing import Any
 from mechinterp.backbones.protocol import Line, Model, Synthesiser, autoregressive
 from mechinterp.device import dtype_name
 from mechinterp.engine.batching import checked_text
-from mechinterp.engine.decode import Job, generate_batches
+from mechinterp.engine.decode import Job
 from mechinterp.engine.hooks import Intervention
 from mechinterp.engine.points import PATTERN, checked_layers
 from mechinterp.engine.render import render
+from mechinterp.engine.scheduling import generate_batches
 from mechinterp.engine.teacher import checked_take, teacher_force
 from mechinterp.errors import UserError
 from mechinterp.recording import write_captures

@@ -69,7 +69,7 @@ def test_what_proves_nothing_is_no_agreement(ours, theirs):
 def test_a_fused_block_that_gives_nan_is_not_used(llama, monkeypatch):
     expected = mi.generate(llama, "abc", max_frames=4)[0].frames.tolist()
     monkeypatch.setattr(fused_blocks._Fused, "mlp", lambda self, x: x * torch.nan)
-    with pytest.warns(UserWarning, match="differs from the plain one"):
+    with pytest.warns(UserWarning, match="without a fused LlamaDecoderLayer: it differs"):
         assert mi.generate(llama, "abc", max_frames=4)[0].frames.tolist() == expected
 
 

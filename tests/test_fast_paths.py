@@ -7,10 +7,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import mechinterp as mi
 from mechinterp import recording
+from mechinterp.accel import graphs
+from mechinterp.accel.slots import SlotContext
 from mechinterp.analysis.rank import effective_ranks
-from mechinterp.engine import decode, graphs, teacher
-from mechinterp.engine.padded import PaddedContext
-from mechinterp.engine.slots import SlotContext
+from mechinterp.engine import decode, scheduling, teacher
+from mechinterp.engine.contexts import PaddedContext
 from mechinterp.judge import ctc, pool
 from tests import released, tiny
 from tests.conftest import DEVICES
@@ -44,7 +45,7 @@ def frames_of(takes):
 
 def plainly(model, monkeypatch, **options):
     with monkeypatch.context() as patch:
-        patch.setattr(decode, "new_context", lambda model, *_: PaddedContext(model))
+        patch.setattr(decode, "fastest_context", lambda model, *_: PaddedContext(model))
         return frames_of(mi.generate(model, TEXTS, **OPTIONS | options))
 
 
@@ -133,11 +134,11 @@ def test_running_out_of_memory_shrinks_the_batch_and_goes_on(llama, monkeypatch,
 @pytest.mark.parametrize("family", ["qwen3-tts", "csm"])
 def test_a_self_patch_under_replay_is_exact_in_bfloat16(families, family, device, graphed):
     model = mi.load(families[family], device, "bfloat16")
-    requests, same = (
+    jobs, same = (
         [decode.Job("t", "abc", 0, 7)] * 3,
         mi.Edit(1, range(2, 4), lambda states, _: states, take=1),
     )
-    (takes,) = decode.generate_batches(model, requests, model.sampling, [same], keep_shape=True)
+    (takes,) = scheduling.generate_batches(model, jobs, model.sampling, [same], keep_shape=True)
     assert frames_of(takes.values()) == [takes[0].frames.tolist()] * 3
 
 
@@ -146,9 +147,9 @@ def test_a_self_patch_under_replay_is_exact_in_bfloat16(families, family, device
 def test_replayed_codebooks_equal_plain_ones(families, family, device, graphed, monkeypatch):
     model, sizes, run = mi.load(families[family], device, "float32"), [], graphs.RowGraphs.run
     monkeypatch.setattr(graphs.RowGraphs, "run", lambda *given: sizes.append(len(given[-1])) or run(*given))
-    requests = [decode.Job("t", "abc", seed, budget) for seed, budget in enumerate((2, 6, 6, 6, 6, 6, 4))]
+    jobs = [decode.Job("t", "abc", seed, budget) for seed, budget in enumerate((2, 6, 6, 6, 6, 6, 4))]
     replayed, plain = (
-        next(decode.generate_batches(model, requests, model.sampling, plain=x)) for x in (False, True)
+        next(scheduling.generate_batches(model, jobs, model.sampling, plain=x)) for x in (False, True)
     )
     assert frames_of(replayed[i] for i in range(7)) == frames_of(plain[i] for i in range(7))
     assert len(sizes) == 6 and len(set(sizes)) > 1
@@ -160,7 +161,7 @@ def test_a_replay_that_differs_is_not_used():
             return lambda: torch.zeros(1)
 
     rows = graphs.RowGraphs(Stale())
-    with pytest.warns(UserWarning, match="a replay differs"):
+    with pytest.warns(UserWarning, match="later codebooks: it differs"):
         assert [rows.run(0, torch.neg, torch.tensor([x])).item() for x in (1.0, 2.0)] == [-1, -2]
 
 
@@ -169,11 +170,11 @@ def test_a_row_of_nan_ends_alone_and_spoils_no_later_row(llama, monkeypatch):
         plainly(llama, monkeypatch),
         mi.Edit(0, range(9, 10), lambda states, _: states * torch.nan, take=8),
     )
-    requests = [decode.Job("t", text, 0, budget) for text, budget in zip(TEXTS, BUDGETS, strict=True)]
+    jobs = [decode.Job("t", text, 0, budget) for text, budget in zip(TEXTS, BUDGETS, strict=True)]
     sampling = llama.sampling.updated(**{key: value for key, value in OPTIONS.items() if key != "max_frames"})
     takes = {
         i: take
-        for batch in decode.generate_batches(llama, requests, sampling, [spoil], 4)
+        for batch in scheduling.generate_batches(llama, jobs, sampling, [spoil], 4)
         for i, take in batch.items()
     }
     assert [i for i, take in takes.items() if take.not_finite] == [8]
@@ -184,8 +185,8 @@ def test_takes_that_are_finished_are_handed_over_before_an_error(llama):
     def fail(states, sites):
         raise KeyboardInterrupt
 
-    requests = [decode.Job("t", "abc", 0, budget) for budget in (1, 2, 30)]
-    batches = decode.generate_batches(llama, requests, mi.Sampling(), [mi.Edit(0, range(3, 4), fail)])
+    jobs = [decode.Job("t", "abc", 0, budget) for budget in (1, 2, 30)]
+    batches = scheduling.generate_batches(llama, jobs, mi.Sampling(), [mi.Edit(0, range(3, 4), fail)])
     assert sorted(next(batches)) == [0, 1]
     with pytest.raises(KeyboardInterrupt):
         next(batches)

@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama
 import mechinterp as mi
 from mechinterp.accel import linear
 from mechinterp.accel.fused_blocks import FastSteps
-from mechinterp.engine import decode
+from mechinterp.engine import decode, scheduling
 from tests.conftest import DEVICES
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 8}
@@ -42,8 +42,8 @@ def test_a_fused_stack_equals_transformers(kind, pack, device, monkeypatch):
 
 
 def greedy(model, plain):
-    requests = [decode.Job("t", "abc", 0, 20)]
-    return next(decode.generate_batches(model, requests, mi.Sampling(temperature=0), plain=plain))[
+    jobs = [decode.Job("t", "abc", 0, 20)]
+    return next(scheduling.generate_batches(model, jobs, mi.Sampling(temperature=0), plain=plain))[
         0
     ].frames.tolist()
 
@@ -68,7 +68,7 @@ def test_a_users_change_to_a_block_takes_effect(checkpoints, change):
 def test_a_block_that_computes_something_else_is_not_fused(llama, monkeypatch):
     greedy(llama, plain=False)
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x)
-    with pytest.warns(UserWarning, match="differs from the plain one"):
+    with pytest.warns(UserWarning, match="without a fused LlamaDecoderLayer: it differs"):
         assert greedy(llama, plain=False) == greedy(llama, plain=True)
 
 

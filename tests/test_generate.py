@@ -4,7 +4,7 @@ import torch
 
 import mechinterp as mi
 from mechinterp.engine import batching
-from mechinterp.engine.cache import compacting_order
+from mechinterp.engine.decode import compacting_order
 from tests import tiny
 from tests.conftest import DEVICES
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import mechinterp as mi
-from mechinterp.engine import decode, teacher
-from mechinterp.engine.packing import Packing
+from mechinterp.accel.packing import Packing
+from mechinterp.engine import decode, scheduling, teacher
 from tests.conftest import DEVICES
 
 TEXTS = [f"Once upon a time, {ending}" for ending in ("a b c", "a b", "a b", "zz", "a x y z w")] + ["x"]
@@ -37,10 +37,10 @@ def captured(model, takes, edits):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "mistral"])
 def test_a_packed_capture_equals_each_take_alone(checkpoints, kind, device, monkeypatch):
-    model, packed, apart = mi.load(checkpoints[kind], device, "float32"), [], teacher.attending_apart
-    monkeypatch.setattr(teacher, "attending_apart", lambda *given: packed.append(1) or apart(*given))
+    model, packed, taps = mi.load(checkpoints[kind], device, "float32"), [], teacher.attention_taps
+    monkeypatch.setattr(teacher, "attention_taps", lambda *given: packed.append(given[2]) or taps(*given))
     together = captured(model, TAKES, [mi.Edit(0, range(2), lambda states, _: -states, take=1)])
-    assert bool(packed) == (kind != "mistral")  # which has a sliding window
+    assert any(packed) == (kind != "mistral")  # which has a sliding window
     for take in TAKES:
         (alone,) = captured(
             model, [take], [mi.Edit(0, range(2), lambda states, _: -states)] * (take.id == "1")
@@ -59,11 +59,11 @@ def test_one_takes_nan_stays_out_of_those_that_share_its_opening(llama):
 
 def test_a_nan_in_one_prompt_ends_that_take_alone(checkpoints):
     model = mi.load(checkpoints["llama"], "cpu")
-    requests = [decode.Job("t", f"Once upon a time, {x} and on and on", 0, 5) for x in "abc"]
-    (before,) = decode.generate_batches(model, requests, mi.Sampling())
+    jobs = [decode.Job("t", f"Once upon a time, {x} and on and on", 0, 5) for x in "abc"]
+    (before,) = scheduling.generate_batches(model, jobs, mi.Sampling())
     prompt = model.prompt
     model.prompt = lambda text: (x := prompt(text), "a and" in text and x.embeds[-9].fill_(torch.nan))[0]
-    (after,) = decode.generate_batches(model, requests, mi.Sampling())
+    (after,) = scheduling.generate_batches(model, jobs, mi.Sampling())
     assert [after[i].not_finite for i in range(3)] == [True, False, False]
     assert [after[i].frames.tolist() for i in (1, 2)] == [before[i].frames.tolist() for i in (1, 2)]
 

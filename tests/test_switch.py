@@ -6,10 +6,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mechinterp as mi
-from mechinterp.accel import fused_blocks, linear
+from mechinterp.accel import attention, fused_blocks, graphs, linear, packing, slots
 from mechinterp.accel import wav2vec2 as fast_wav2vec2
 from mechinterp.backbones import depth
-from mechinterp.engine import attention, cache, graphs, packing, slots, teacher
+from mechinterp.engine import teacher
 from mechinterp.flow import dit
 from mechinterp.judge import ctc, pool
 from mechinterp.sampling import Euler
@@ -19,7 +19,6 @@ from tests import released, tiny
 TEXTS = ["Once upon a time", "Once upon a hill", "x"]
 ENTRANCES = [
     (slots.SlotContext, "__init__"),
-    (cache._InPlaceLayer, "__init__"),
     (packing.Packing, "__init__"),
     (fused_blocks._Fused, "__init__"),
     (depth._FrameCache, "__init__"),

@@ -1,1 +1,13 @@
-"""Fast paths, each beside the plain path that it must equal."""
+"""Fast paths. Each must equal a plain twin, and `agreement.agrees` drops one that does not.
+
+slots         a cache slot for each row, so that rows can join   engine.contexts.PaddedContext
+graphs        a step, or a frame's later codebooks, replayed     the same work, called directly
+packing       one row without padding, shared openings once      a padded batch
+fused_blocks  Llama-style blocks, with joined weights            transformers' blocks
+attention     the log-sum-exp of a fused kernel                  `attention.chunked`
+linear        float32 products through oneDNN                    torch's linear layers
+cpu_kernels   attention by head, channels-last convolution       torch's attention and conv1d
+wav2vec2      the feature encoder, a tile at a time              transformers' encoder
+
+They work on modules and tensors, and know no model family. `overrides` puts them in place.
+"""

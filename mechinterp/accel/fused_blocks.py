@@ -4,7 +4,6 @@ A fused block takes the same arguments as transformers' own, and uses its caches
 functions. It still calls its `mlp` and its attention's `o_proj`, where edits attach.
 """
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,13 +15,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from mechinterp.accel.agreement import relative_error
+from mechinterp.accel.agreement import agrees, noise
 from mechinterp.accel.linear import fast_linear, joined_linear
 from mechinterp.accel.overrides import is_altered, replacing_forwards
 from mechinterp.device import free_bytes
 from mechinterp.switch import fast_paths_are_on
 
-_FAMILIES = ("Llama", "Qwen2", "Qwen3", "Csm")
+_BLOCK_TYPES = ("Llama", "Qwen2", "Qwen3", "Csm")
 _PARTS = {
     "self_attn": "{}Attention",
     "mlp": "{}MLP",
@@ -102,12 +101,12 @@ def called_part(block: nn.Module, path: str) -> nn.Module:
 
 def _can_fuse(block: Any) -> bool:
     """True for a block with exactly transformers' parts, none of which a fused one would wrongly pass by."""
-    if (family := type(block).__name__.removesuffix("DecoderLayer")) not in _FAMILIES:
+    if (prefix := type(block).__name__.removesuffix("DecoderLayer")) not in _BLOCK_TYPES:
         return False
     parts = dict(block.named_modules())
-    expected = {"": "{}DecoderLayer"} | _PARTS | (_QWEN3_PARTS if family == "Qwen3" else {})
+    expected = {"": "{}DecoderLayer"} | _PARTS | (_QWEN3_PARTS if prefix == "Qwen3" else {})
     kinds = {name: type(part).__name__ for name, part in parts.items()}
-    if kinds != {name: kind.format(family) for name, kind in expected.items()}:
+    if kinds != {name: kind.format(prefix) for name, kind in expected.items()}:
         return False
     called = ("", "mlp", "mlp.down_proj", "self_attn.o_proj")
     return (
@@ -119,25 +118,20 @@ def _can_fuse(block: Any) -> bool:
     )
 
 
-def _agrees(block: Any) -> bool:
+def _agrees(owner: Any, block: Any) -> bool:
     """On noise, at random rotary angles."""
     weight = block.input_layernorm.weight
-    noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     # A small input, since the norms undo that and it would otherwise drown what the block adds.
-    x = noise(2, 3, len(weight)).to(weight) / 100
-    angles = noise(2, 3, block.self_attn.head_dim // 2).tile(2).to(weight)
-    rotary, fused = (angles.cos(), angles.sin()), _Fused(block, copy=False)
-    plain = block(x, position_embeddings=rotary)
-    if not plain.isfinite().all():
-        return False  # the sampler will say what is wrong
-    with replacing_forwards({block.mlp: fused.mlp}):
-        error = relative_error(fused.block(x, rotary), plain)
-    if error > _TOLERANCE[weight.dtype]:
-        warnings.warn(
-            f"A fused {type(block).__name__} differs from the plain one, so it is not used.", stacklevel=2
-        )
-        return False
-    return True
+    x, angles = noise(2, 3, len(weight)).to(weight) / 100, noise(2, 3, block.self_attn.head_dim // 2).tile(2)
+    rotary = angles.cos().to(weight), angles.sin().to(weight)
+
+    def fast() -> Tensor:
+        fused = _Fused(block, copy=False)
+        with replacing_forwards({block.mlp: fused.mlp}):
+            return fused.block(x, rotary)
+
+    plain = partial(block, x, position_embeddings=rotary)
+    return agrees(owner, f"a fused {type(block).__name__}", fast, plain, _TOLERANCE[weight.dtype])
 
 
 class FastSteps:
@@ -150,8 +144,9 @@ class FastSteps:
         for module in self._modules if fuse and fast_paths_are_on() else ():
             blocks = [block for block in module.modules() if _can_fuse(block)]
             # One block stands for the rest. A check must not fire anyone's hook.
+            # The verdict is this call's alone, since a user may patch transformers' functions at any time.
             sample = next((block for block in blocks if not is_altered(block.modules())), None)
-            if sample is None or not _agrees(sample):
+            if sample is None or not _agrees(self, sample):
                 continue
             layers = [layer for block in blocks for group in _joined_layers(block) for layer in group]
             device, size = layers[0].weight.device, sum(layer.weight.nbytes for layer in layers)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from transformers.pytorch_utils import Conv1D
 
+from mechinterp.accel.agreement import agrees, noise
 from mechinterp.accel.overrides import replacing_forwards
 from mechinterp.device import free_bytes
 from mechinterp.switch import fast_paths_are_on
@@ -31,7 +32,18 @@ def onednn_applies(weight: Tensor) -> bool:
         and weight.dtype == torch.float32
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        and agrees(onednn_linear, "oneDNN", _onednn_trial, _plain_trial, 1e-4)
     )
+
+
+def _onednn_trial() -> Tensor:
+    weight, x = noise(2, 32, 32)
+    return torch.stack([onednn_linear(each, x[0], x) for each in (weight, packed(weight))])
+
+
+def _plain_trial() -> Tensor:
+    weight, x = noise(2, 32, 32)
+    return ((x[:, None] * weight).sum(2) + x[0]).expand(2, -1, -1)  # no matrix product for autocast to round
 
 
 def onednn_linear(

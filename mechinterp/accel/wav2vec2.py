@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from mechinterp.accel.agreement import agrees, noise
 from mechinterp.accel.cpu_kernels import attention_by_head, channels_last
 from mechinterp.accel.linear import onednn_applies, onednn_linear, packed
 from mechinterp.accel.overrides import is_altered
@@ -55,9 +56,15 @@ class _TiledEncoder:
         return weight.float(), (norm.bias - weight @ taps.mean(0)).float()
 
     def forward(self, input_values: Float[Tensor, "item sample"]) -> Float[Tensor, "item width frame"]:
-        if not _applies(input_values) or is_altered(self.layers.modules()):
-            return type(self.encoder).forward(self.encoder, input_values)
-        (audio,), step, tiles = input_values, _TILE_FRAMES * self.hop, []
+        plain = partial(type(self.encoder).forward, self.encoder)
+        if _applies(input_values) and not is_altered(self.layers.modules()):
+            trial = noise(1, self.reach + 2 * self.hop)  # three frames, so that two tiles meet
+            if agrees(self, "the tiled encoder", lambda: self._tiled(trial, 2), lambda: plain(trial), 1e-3):
+                return self._tiled(input_values, _TILE_FRAMES)
+        return plain(input_values)
+
+    def _tiled(self, clips: Float[Tensor, "1 sample"], tile_frames: int) -> Float[Tensor, "1 width frame"]:
+        (audio,), step, tiles = clips, tile_frames * self.hop, []
         first = self._first_layer(audio)
         for start in range(0, len(audio) - self.reach + 1, step):
             hidden = audio[start : start + step - self.hop + self.reach, None]

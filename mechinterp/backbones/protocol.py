@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from mechinterp.accel.overrides import AsLoaded
 from mechinterp.backbones.voice import Voice
@@ -163,6 +163,10 @@ class Backbone(Model):
         return self.as_loaded.differs(self.stepping_parts)
 
     @property
+    def stack_config(self) -> PreTrainedConfig:
+        return self.stack.config.get_text_config()
+
+    @property
     def early_stop_ids(self) -> Int[Tensor, " token"] | None:
         """The tokens that are barred before a prompt's `min_frames`."""
         return None
@@ -191,6 +195,11 @@ class Backbone(Model):
 
     @abstractmethod
     def prompt(self, text: str) -> Prompt: ...
+
+    def prompt_as_loaded(self, text: str) -> Prompt:
+        """For the engine's own business, which must fire no hook of the user's."""
+        with self.as_loaded.restored():
+            return self.prompt(text)
 
     @abstractmethod
     def embed(

@@ -4,26 +4,24 @@ A weight is exp(logit - log-sum-exp of its row). Fused attention computes the lo
 only the text columns' logits are extra. This plugs into transformers' `AttentionInterface`.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionMaskInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from mechinterp.accel.attention import implementation, with_log_sum_exp
+from mechinterp.accel.packing import Packing
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine.hooks import SilentHookError
-from mechinterp.engine.packing import Packing
 from mechinterp.errors import UserError
-from mechinterp.switch import fast_paths_are_on
 
-_NAME, _REPLACED_NAME = "mechinterp_text_taps", "mechinterp_replaced"
-_QUERY_CHUNK = 256
+_NAME, _PACKED_NAME = "mechinterp_text_taps", "mechinterp_packed"
 
 
 class Attended(NamedTuple):
@@ -48,107 +46,18 @@ class Attended(NamedTuple):
         return logits.exp_().masked_fill_(hidden, 0)
 
 
-AttentionTap = Callable[[Attended], None]
-_taps: ContextVar[dict[nn.Module, AttentionTap]] = ContextVar("attention_taps")
-Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float], Float[Tensor, "item head position width"]]
-_attend: ContextVar[Attend] = ContextVar("attend")
-
-
-def _fused(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> tuple[Tensor, Tensor]:
-    if query.device.type == "cuda":
-        output, log_sum_exp, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
-            query, key, value, None, True, is_causal=True, scale=scaling
-        )
-        return output, log_sum_exp[:, :, : query.shape[2]]  # padded to a multiple of 32
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        query, key, value, is_causal=True, scale=scaling
-    )
-
-
-def _chunked(
-    query: Tensor, key: Tensor, value: Tensor, scaling: float, mask: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """For what the fused kernels lack: sliding windows, padding, and values of another width."""
-    positions = torch.arange(query.shape[2], device=query.device)
-    outputs, sums = [], []
-    for rows in positions.split(_QUERY_CHUNK):
-        seen = positions <= rows[:, None] if mask is None else mask[:, :, rows]
-        logits = (query[:, :, rows].float() @ key.float().mT * scaling).where(seen, -torch.inf)
-        sums.append(logits.logsumexp(-1))
-        weights = logits.softmax(-1).where(seen.any(-1, keepdim=True), 0)  # padding sees nothing
-        outputs.append(weights.to(value.dtype) @ value)
-    return torch.cat(outputs, 2), torch.cat(sums, 2)
-
-
-def _attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    **kwargs: Any,
-) -> tuple[Tensor, None]:
-    tap = _taps.get({}).get(module)
-    if tap is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    scaling = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    key, value = (repeat_kv(x, query.shape[1] // key.shape[1]) for x in (key, value))
-    if attention_mask is None and value.shape[-1] == key.shape[-1] and fast_paths_are_on():
-        output, log_sum_exp = _fused(query, key, value, scaling)
-    else:
-        output, log_sum_exp = _chunked(query, key, value, scaling, attention_mask)
-    tap(Attended(query, key, scaling, log_sum_exp, attention_mask))
-    return output.transpose(1, 2).contiguous(), None
-
-
 def can_tap_attention(model: Backbone) -> bool:
     """False for models with attention code of their own: ALiBi, logit caps, sinks."""
     stack = model.stack
     return stack.config._attn_implementation == "sdpa" and stack._can_set_attn_implementation()
 
 
-def _replaced(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kwargs: Any
-) -> tuple[Tensor, None]:
-    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    return _attend.get()(module, query, key, value, scale).transpose(1, 2).contiguous(), None
-
-
 @contextmanager
-def _implementation(
-    model: Backbone, name: str, function: Callable, variable: ContextVar, value: Any
+def attention_taps(
+    model: Backbone, taps: Mapping[int, Callable[[Attended], None]], packing: Packing | None = None
 ) -> Iterator[None]:
-    AttentionInterface.register(name, function)
-    token = variable.set(value)
-    model.stack.config._attn_implementation = name
-    try:
-        yield
-    finally:
-        model.stack.config._attn_implementation = "sdpa"
-        variable.reset(token)
-
-
-def attending_with(model: Backbone, attend: Attend) -> AbstractContextManager[None]:
-    """Have `attend(module, query, key, value, scale)` do the stack's attention, masks included."""
-    return _implementation(model, _REPLACED_NAME, _replaced, _attend, attend)
-
-
-def attending_apart(model: Backbone, packing: Packing) -> AbstractContextManager[None]:
-    """For a packed pass: each sequence attends to itself alone. Enter it inside `attention_taps`."""
-
-    def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
-        query, key, value = map(packing.spread, (query, key, value))
-        return packing.gathered(
-            _attention(module, query, key, value, None, scaling=scaling)[0].transpose(1, 2)
-        )
-
-    return attending_with(model, attend)
-
-
-@contextmanager
-def attention_taps(model: Backbone, taps: dict[int, AttentionTap]) -> Iterator[None]:
-    """Call each layer's tap during one uncached forward pass."""
-    if not taps:
+    """Call each layer's tap during one uncached pass. In a packed one, each sequence attends to itself."""
+    if not (taps or packing):
         yield
         return
     if not can_tap_attention(model):
@@ -156,18 +65,28 @@ def attention_taps(model: Backbone, taps: dict[int, AttentionTap]) -> Iterator[N
             f"{model.name} does not use transformers' shared SDPA attention, so its attention "
             "cannot be captured. Leave attention_layers empty; hidden states still work."
         )
-    AttentionMaskInterface.register(_NAME, sdpa_mask)
-    fired = set()
+    layer_of, silent = {part: layer for layer in taps for part in model.blocks[layer].modules()}, set(taps)
 
-    def noting(layer: int) -> AttentionTap:
-        def tap(attended: Attended) -> None:
-            fired.add(layer)
-            taps[layer](attended)
+    def attend(
+        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **named: Any
+    ) -> tuple[Float[Tensor, "item position head width"], None]:
+        if packing:
+            query, key, value = map(packing.spread, (query, key, value))
+        if (layer := layer_of.get(module)) is None:
+            output = sdpa_attention_forward(module, query, key, value, attention_mask, **named)[0]
+        else:
+            scaling = named.get("scaling") or query.shape[-1] ** -0.5
+            key, value = (repeat_kv(x, query.shape[1] // key.shape[1]) for x in (key, value))
+            output, sums = with_log_sum_exp(model.stack, query, key, value, scaling, attention_mask)
+            taps[layer](Attended(query, key, scaling, sums, attention_mask))
+            silent.discard(layer)
+            output = output.transpose(1, 2)
+        if packing:
+            output = packing.gathered(output.transpose(1, 2)).transpose(1, 2)
+        return output.contiguous(), None
 
-        return tap
-
-    by_module = {module: noting(layer) for layer in taps for module in model.blocks[layer].modules()}
-    with _implementation(model, _NAME, _attention, _taps, by_module):
+    AttentionMaskInterface.register(_NAME, sdpa_mask)  # a packed row, once spread, needs no mask
+    with implementation(model.stack, _PACKED_NAME if packing else _NAME, attend):
         yield
-    if silent := sorted(taps.keys() - fired):
-        raise SilentHookError(f"{model.name} ran no attention in blocks {silent}.")
+    if silent:
+        raise SilentHookError(f"{model.name} ran no attention in blocks {sorted(silent)}.")

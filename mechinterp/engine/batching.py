@@ -1,6 +1,7 @@
 """Batch sizes from the memory there is, and the limits that a text must respect."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, islice
 
 from mechinterp.backbones.protocol import Backbone, Prompt, autoregressive
 from mechinterp.device import free_bytes
@@ -22,7 +23,7 @@ def checked_text(text: str) -> str:
 
 
 def checked_prompt(model: Backbone, text: str) -> Prompt:
-    prompt = autoregressive(model).prompt(checked_text(text))
+    prompt = autoregressive(model).prompt_as_loaded(checked_text(text))
     if not len(prompt):
         raise UserError(f"The tokenizer of {model.name} makes no tokens of {text[:40]!r}.")
     if reason := past_limit(model, prompt, frames=1):
@@ -50,12 +51,12 @@ def past_limit(model: Backbone, prompt: Prompt, frames: int) -> str | None:
 
 def activation_bytes(model: Backbone) -> int:
     """A generous estimate of one block's working memory for one position."""
-    return 32 * model.stack.config.get_text_config().hidden_size * model.dtype.itemsize
+    return 32 * model.stack_config.hidden_size * model.dtype.itemsize
 
 
 def cache_bytes(model: Backbone) -> int:
     """Keys and values for one position, with the cache's spare room."""
-    config = model.stack.config.get_text_config()
+    config = model.stack_config
     heads = getattr(config, "num_attention_heads", 1)
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
     width = head_width * (getattr(config, "num_key_value_heads", None) or heads)
@@ -64,36 +65,22 @@ def cache_bytes(model: Backbone) -> int:
 
 def positions_worth_a_step(model: Backbone) -> int:
     """How many cached positions take as long to read as one step's weights and overhead."""
-    return (sum(weight.nbytes for weight in model.stack.parameters()) + _STEP_OVERHEAD_BYTES) // cache_bytes(
-        model
-    )
+    weights = sum(weight.nbytes for weight in model.stack.parameters())
+    return (weights + _STEP_OVERHEAD_BYTES) // cache_bytes(model)
 
 
 def decoding_bytes(model: Backbone, prompt: int, frames: int) -> int:
     """One row's cache, its prompt's working memory, and a few copies of its logits."""
-    return (
-        cache_bytes(model) * (prompt + frames)
-        + activation_bytes(model) * prompt
-        + 16 * model.codebook_sizes[0]
-    )
+    logits = 16 * model.codebook_sizes[0]
+    return cache_bytes(model) * (prompt + frames) + activation_bytes(model) * prompt + logits
 
 
 def rows_that_fit(model: Backbone, row_bytes: int) -> int:
     return int(_MEMORY_SHARE * free_bytes(model.device) // row_bytes)
 
 
-def batches(
-    model: Backbone, order: Iterable[int], row_bytes: Sequence[int], max_rows: int
-) -> Iterator[list[int]]:
-    """Cut `order` into runs that fit in memory when every row is padded to the largest."""
-    budget = _MEMORY_SHARE * free_bytes(model.device)
-    batch: list[int] = []
-    largest = 0
-    for index in order:
-        largest = max(largest, row_bytes[index])
-        if batch and (len(batch) == max_rows or largest * (len(batch) + 1) > budget):
-            yield batch
-            batch, largest = [], row_bytes[index]
-        batch.append(index)
-    if batch:
-        yield batch
+def first_batch(model: Backbone, order: Iterable[int], row_bytes: Sequence[int], max_rows: int) -> list[int]:
+    """As much of `order` as fits in memory when every row is padded to the largest, and at least one."""
+    rows = list(islice(order, max_rows))
+    budget, largest = _MEMORY_SHARE * free_bytes(model.device), accumulate((row_bytes[i] for i in rows), max)
+    return rows[: max(1, sum(count * size <= budget for count, size in enumerate(largest, 1)))]

@@ -14,11 +14,12 @@ from torch import Tensor
 from mechinterp.backbones.protocol import Backbone, Model
 from mechinterp.engine.attention import Attended, attention_taps, can_tap_attention
 from mechinterp.engine.control import opening_with
-from mechinterp.engine.decode import Job, generate_batches
+from mechinterp.engine.decode import Job
 from mechinterp.engine.edits import patch
 from mechinterp.engine.hooks import Edit, SilentHookError, Sites
 from mechinterp.engine.points import ATTENTION_OUT, HEADS, INPUT, MLP_OUT, OUTPUT, Point
 from mechinterp.engine.render import render
+from mechinterp.engine.scheduling import generate_batches
 from mechinterp.engine.sublayers import layouts_of
 from mechinterp.engine.teacher import activations, sequence_of, teacher_force
 from mechinterp.errors import UserError
@@ -45,16 +46,16 @@ def _stepwise(
     model: Backbone, takes: list[Take], layers: list[int], edits: list[Edit]
 ) -> Float[Tensor, "layer item frame width"]:
     """Some blocks' outputs while the decode loop is made to write the takes' frames."""
-    width = model.stack.config.get_text_config().hidden_size
+    width = model.stack_config.hidden_size
     states = torch.full((len(layers), len(takes), FRAMES, width), torch.nan)
 
     def keep(slot: int, seen: Tensor, sites: Sites) -> Tensor:
         states[slot, sites.takes.cpu(), sites.frames.cpu()] = seen.float().cpu()
         return seen
 
-    requests = [Job(take.id, take.text, 0, FRAMES, opening_with(take.frames)) for take in takes]
+    jobs = [Job(take.id, take.text, 0, FRAMES, opening_with(take.frames)) for take in takes]
     taps = [Edit(layer, range(FRAMES), partial(keep, slot)) for slot, layer in enumerate(layers)]
-    list(generate_batches(model, requests, Sampling(temperature=0), [*edits, *taps]))
+    list(generate_batches(model, jobs, Sampling(temperature=0), [*edits, *taps]))
     return states
 
 

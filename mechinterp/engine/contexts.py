@@ -1,7 +1,7 @@
-"""Choosing how to hold a batch. A fast way is used only after it has agreed with the plain one."""
+"""What a batch has read so far: the interface, the plain way to hold it, and the choice of a faster one."""
 
-import warnings
-from weakref import WeakKeyDictionary
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from jaxtyping import Float
@@ -9,51 +9,85 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from mechinterp.accel.agreement import relative_error
-from mechinterp.accel.overrides import is_altered
+from mechinterp.accel import graphs
+from mechinterp.accel.agreement import agrees
+from mechinterp.accel.slots import Pass, SlotContext
 from mechinterp.backbones.protocol import Backbone
-from mechinterp.engine import graphs
+from mechinterp.engine import stock
 from mechinterp.engine.attention import can_tap_attention
-from mechinterp.engine.hooks import Hooks
-from mechinterp.engine.padded import PaddedContext
-from mechinterp.engine.slots import SlotContext
 
-Context = PaddedContext | SlotContext
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _CHECKED_POSITIONS = 6
-_verdicts: WeakKeyDictionary[nn.Module, dict[bool, bool]] = WeakKeyDictionary()
 
 
-def _trial(model: Backbone, context: Context, embeds: Float[Tensor, "position width"]) -> Tensor:
-    """Two prompts of unequal length that open alike, for two steps."""
-    shorter = torch.cat([embeds[: len(embeds) // 3], embeds[-3:]])[: max(1, len(embeds) - 1)]
-    context.add([embeds, shorter], [1, 0])
-    steps = (embeds[[t % len(embeds), -1], None] for t in range(2))
-    return torch.stack(
-        [context.step(x, Hooks(model), [0, 1], [t, t]).float().clone() for t, x in enumerate(steps)]
+class Context(Protocol):
+    refills: bool  # True if `prefill` may be called again, to add rows
+
+    def prefill(self, prompts: Sequence[stock.Tokens], rows: list[int]) -> None:
+        """Give the i-th new row prompts[rows[i]], but for its last position, which is its first step's."""
+
+    def step(self, inputs: stock.Inputs, run: Pass | None = None) -> Float[Tensor, "item output"]:
+        """Read one more position a row, through `run` if the pass is more than a call of the stack."""
+
+    def keep(self, rows: list[int], not_finite: bool = False) -> None:
+        """Go on with these rows, in this order. `not_finite` says that one of the others holds NaN."""
+
+
+class PaddedContext:
+    """transformers' own cache and masks, which suit every stack. Prompts are padded on the left.
+
+    With `whole_prompts`, they are read in the first step, as under `generate`, and each needs its own row.
+    """
+
+    refills = False
+
+    def __init__(self, model: Backbone, whole_prompts: bool = False) -> None:
+        self._model, self._whole_prompts = model, whole_prompts
+        self._cache = DynamicCache(config=model.stack.config)
+        self._unread: stock.Inputs | None = None
+
+    def _arguments(self, inputs: stock.Inputs) -> dict[str, Any]:
+        cached = {"past_key_values": self._cache, "use_cache": True}
+        return stock.arguments(self._model, inputs, self._mask) | cached
+
+    def prefill(self, prompts: Sequence[stock.Tokens], rows: list[int]) -> None:
+        inputs, self._mask = (x[:, :-1] for x in stock.left_padded(self._model, prompts))
+        if self._whole_prompts:
+            self._unread = inputs
+            return
+        if inputs.shape[1]:
+            self._model.stack(**self._arguments(inputs))
+        self.keep(rows)
+
+    def step(self, inputs: stock.Inputs, run: Pass | None = None) -> Float[Tensor, "item output"]:
+        if self._unread is not None:
+            inputs, self._unread = torch.cat([self._unread, inputs], 1), None
+        self._mask = nn.functional.pad(self._mask, (0, 1), value=1)
+        arguments = self._arguments(inputs)
+        return (run(arguments) if run else self._model.stack(**arguments)[0])[:, -1]
+
+    def keep(self, rows: list[int], not_finite: bool = False) -> None:
+        kept = self._mask.new_tensor(rows)
+        if self._mask.shape[1]:
+            self._cache.reorder_cache(kept)
+        self._mask = self._mask[kept]
+
+
+def _slots_agree(model: Backbone, embeds: Float[Tensor, "position width"], graphed: bool) -> bool:
+    def trial(context: Context) -> Tensor:
+        """Two prompts of unequal length that open alike, for two steps."""
+        longer = embeds[-_CHECKED_POSITIONS:]
+        shorter = torch.cat([longer[: len(longer) // 3], longer[-3:]])[: max(1, len(longer) - 1)]
+        context.prefill([longer, shorter], [1, 0])
+        return torch.stack([context.step(longer[[t % len(longer), -1], None]).clone() for t in range(2)])
+
+    return agrees(
+        model.stack,
+        "CUDA graphs" if graphed else "the fast cache",
+        lambda: trial(SlotContext(model.stack, 2 * _CHECKED_POSITIONS if graphed else None)),
+        lambda: trial(PaddedContext(model)),
+        _TOLERANCE[model.dtype],
     )
-
-
-def _agrees(model: Backbone, embeds: Float[Tensor, "position width"], graphed: bool) -> bool:
-    verdicts = _verdicts.setdefault(model.stack, {})
-    if graphed not in verdicts:
-        embeds = embeds[-_CHECKED_POSITIONS:]
-        plain = _trial(model, PaddedContext(model), embeds)
-        if not plain.isfinite().all():
-            return False  # the sampler will say what is wrong
-        try:
-            fast = _trial(model, SlotContext(model, 2 * _CHECKED_POSITIONS if graphed else None), embeds)
-            error = relative_error(fast, plain)
-            fault = None if error <= _TOLERANCE[model.dtype] else f"it differs by {error:.1%}"
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, KeyError, TypeError, ValueError) as failure:
-            fault = str(failure).partition("\n")[0]
-        if fault:
-            way = "CUDA graphs" if graphed else "the fast cache"
-            warnings.warn(f"{model.name} will run slower, without {way}: {fault}", stacklevel=2)
-        verdicts[graphed] = fault is None
-    return verdicts[graphed]
 
 
 def attends_plainly(model: Backbone, embeds: Float[Tensor, "position width"]) -> bool:
@@ -63,27 +97,18 @@ def attends_plainly(model: Backbone, embeds: Float[Tensor, "position width"]) ->
     """
     layers = DynamicCache(config=model.stack.config).layers
     full_attention = all(type(layer) is DynamicLayer for layer in layers)
-    return full_attention and can_tap_attention(model) and _agrees(model, embeds, False)
+    return full_attention and can_tap_attention(model) and _slots_agree(model, embeds, False)
 
 
-def new_context(
-    model: Backbone, plain: bool, embeds: Float[Tensor, "position width"], longest: int
-) -> Context:
+def fastest_context(model: Backbone, embeds: Float[Tensor, "position width"], longest: int) -> Context:
     """No row will pass `longest` positions."""
-    if plain or not attends_plainly(model, embeds):
+    if not attends_plainly(model, embeds):
         return PaddedContext(model)
-    # A replay would pass by any hook that the family has put on its stack.
-    graphed = (
-        not is_altered(model.stack.modules())
-        and graphs.recorder_for(model.device)
-        and _agrees(model, embeds, True)
-    )
-    return SlotContext(model, longest if graphed else None)
+    graphed = graphs.recorder_of([model.stack], model.device) and _slots_agree(model, embeds, True)
+    return SlotContext(model.stack, longest if graphed else None)
 
 
-def frame_graphs(model: Backbone, plain: bool) -> graphs.RowGraphs | None:
+def frame_graphs(model: Backbone) -> graphs.RowGraphs | None:
     """For the later codebooks of each frame."""
-    parts = (part for part in model.stepping_parts if part is not model.head)
-    if plain or is_altered(module for part in parts for module in part.modules()):
-        return None
-    return graphs.RowGraphs(recorder) if (recorder := graphs.recorder_for(model.device)) else None
+    recorder = graphs.recorder_of([x for x in model.stepping_parts if x is not model.head], model.device)
+    return graphs.RowGraphs(recorder) if recorder else None

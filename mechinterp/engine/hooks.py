@@ -76,10 +76,6 @@ def _checked_edits(edits: Any) -> None:
         checked_window(edit.frames)
 
 
-def _stack_output(model: Backbone, inputs: dict[str, Any]) -> Float[Tensor, "item position width"]:
-    return model.stack(**inputs)[0]
-
-
 def _is_due(edit: Intervention, first: int, last: int) -> bool:
     return edit.frames.start <= last and first < edit.frames.stop
 
@@ -90,7 +86,7 @@ class Hooks:
     def __init__(
         self, model: Backbone, edits: Sequence[Intervention] = (), taps: Mapping[Point, Tap] | None = None
     ) -> None:
-        self._model, self._taps = model, taps or {}
+        self._model, self._interventions, self._taps = model, edits, taps or {}
         _checked_edits(edits)
         self._edits = [(point_of(model, e.layer), e) for e in edits if isinstance(e, Edit)]
         self._detour = next((edit for edit in edits if isinstance(edit, Detour)), None)
@@ -109,17 +105,17 @@ class Hooks:
 
     def acts_on(self, first: int, last: int) -> bool:
         """Whether a pass that predicts these frames has anything to tap or edit."""
-        return bool(self._taps) or any(_is_due(edit, first, last) for _, edit in self._edits)
+        return bool(self._taps) or any(_is_due(edit, first, last) for edit in self._interventions)
 
     def run(
         self,
         inputs: dict[str, Any],
         takes: Sequence[int] | Int[Tensor, "item position"],
         frames: Int[Tensor, "item position"],
+        call: Callable[[Backbone, dict[str, Any]], Tensor],
         stop_after: int | None = None,
-        call: Callable[[Backbone, dict[str, Any]], Tensor] = _stack_output,
     ) -> Float[Tensor, "item position width"] | None:
-        """One pass of the stack, or of `call`, whose output is None if it ends after block `stop_after`.
+        """One pass through `call`, whose output is None if it ends after block `stop_after`.
 
         `frames` is on the CPU, and is -1 at positions that predict no frame.
         """

@@ -26,7 +26,7 @@ from mechinterp.engine import stock
 from mechinterp.engine.batching import rows_that_fit
 from mechinterp.engine.hooks import SilentHookError, StopPassError
 from mechinterp.engine.spectrum import Spectrum, lanczos, power_iteration, solve
-from mechinterp.engine.teacher import checked_lengths, sequence_of, whole_pass
+from mechinterp.engine.teacher import checked_length, sequence_of, whole_pass
 from mechinterp.errors import UserError
 from mechinterp.method import DEFAULT, Method, method_of
 from mechinterp.switch import fast_paths_are_on
@@ -114,23 +114,25 @@ class Jacobian:
     def __init__(self, model: Backbone, take: Take) -> None:
         if len(model.blocks) < 2:
             raise UserError(f"The map needs two blocks, and {model.name} has one.")
-        checked_lengths(model, [take])
-        self._model, self._take, self._cache = model, take, DynamicCache()
+        length = checked_length(model, take)
+        self._model, self._take, self._hooked, self._cache = model, take, model.is_hooked, DynamicCache()
+        self._first = length - len(take.frames) - 1  # the position that predicts frame 0
         self.scales: list[Tensor] = []
-        self._hooked = model.is_hooked
         if self._hooked:
             return
 
         def measure(_layer: int, hidden: Tensor) -> Tensor:
-            self.scales.append(hidden[0, self._first :].square().mean().sqrt())
+            self.scales.append(self._scale(hidden))
             return hidden
 
         with torch.no_grad():
-            prompt, embeds = sequence_of(model, take)
-            self._first, self._embeds = len(prompt) - 1, embeds.to(model.dtype)
+            self._embeds = sequence_of(model, take)[1].to(model.dtype)
             _run_to_last_block(
                 model, measure, inputs_embeds=self._embeds[None], past_key_values=self._cache, use_cache=True
             )
+
+    def _scale(self, hidden: Float[Tensor, "1 position width"]) -> Tensor:
+        return hidden[0, self._first :].detach().square().mean().sqrt()
 
     def anchors_at_once(self, lag: int) -> int:
         if self._hooked or not fast_paths_are_on():
@@ -147,54 +149,40 @@ class Jacobian:
                     f"Two windows of {lag} frames from frame {anchor} do not fit take "
                     f"{self._take.id!r}, which has {len(self._take.frames)}."
                 )
-        if self._hooked:
-            (anchor,) = anchors
-            return self._through_the_whole_take(anchor, lag)
-        longest, device = self._first + max(anchors), self._embeds.device
-        # Padded on the left, so that the windows line up.
-        positions = (
-            self._first
-            + torch.tensor(anchors, device=device)[:, None]
-            + torch.arange(-longest, 2 * lag, device=device)
-        )
-        earlier, windows, prefix = positions[:, :longest].clamp(min=0), positions[:, longest:], DynamicCache()
-        for layer, stored in enumerate(self._cache.layers if longest else ()):
-            prefix.update(*(x[0][:, earlier].transpose(0, 1) for x in (stored.keys, stored.values)), layer)
+        inputs, start = self._whole_take(*anchors) if self._hooked else self._windows(anchors, lag)
         x, y = [], []
 
         def perturb(layer: int, hidden: Tensor) -> Tensor:
-            x.append(torch.zeros_like(hidden[:, :lag], requires_grad=True))
-            y.append(hidden[:, lag:] / self.scales[layer])
-            return hidden + torch.nn.functional.pad(self.scales[layer] * x[-1], (0, 0, 0, lag))
-
-        with sdpa_kernel(SDPBackend.MATH):
-            _run_to_last_block(
-                self._model,
-                perturb,
-                inputs_embeds=self._embeds[windows],
-                past_key_values=prefix,
-                use_cache=True,
-                attention_mask=positions >= 0,
-                position_ids=windows,
+            scale, after = (
+                self._scale(hidden) if self._hooked else self.scales[layer],
+                hidden.shape[1] - start,
             )
-        return Linearisation(x, y)
-
-    def _through_the_whole_take(self, anchor: int, lag: int) -> Linearisation:
-        inputs, frames = whole_pass(self._model, self._take)
-        if "inputs_embeds" in inputs:
-            inputs["inputs_embeds"] = inputs["inputs_embeds"].to(self._model.dtype)
-        first, x, y = int((frames < 0).sum()), [], []
-        start, after = first + anchor, len(self._take.frames) - anchor - lag
-
-        def perturb(_layer: int, hidden: Tensor) -> Tensor:
-            scale = hidden[0, first:].detach().square().mean().sqrt()
             x.append(torch.zeros_like(hidden[:, :lag], requires_grad=True))
             y.append(hidden[:, start + lag : start + 2 * lag] / scale)
-            return hidden + torch.nn.functional.pad(scale * x[-1], (0, 0, start, after))
+            return hidden + torch.nn.functional.pad(scale * x[-1], (0, 0, start, after - lag))
 
         with sdpa_kernel(SDPBackend.MATH):
             _run_to_last_block(self._model, perturb, **inputs)
         return Linearisation(x, y)
+
+    def _whole_take(self, anchor: int) -> tuple[dict[str, Any], int]:
+        """A pass's arguments, and where A starts in it."""
+        inputs, _ = whole_pass(self._model, self._take)
+        if "inputs_embeds" in inputs:
+            inputs["inputs_embeds"] = inputs["inputs_embeds"].to(self._model.dtype)
+        return inputs, self._first + anchor
+
+    def _windows(self, anchors: Sequence[int], lag: int) -> tuple[dict[str, Any], int]:
+        """The same for a pass over the windows alone, after the cached keys and values."""
+        longest, device = self._first + max(anchors), self._embeds.device
+        # Padded on the left, so that the windows line up.
+        offsets = torch.arange(-longest, 2 * lag, device=device)
+        positions = self._first + offsets.new_tensor(anchors)[:, None] + offsets
+        earlier, windows, prefix = positions[:, :longest].clamp(min=0), positions[:, longest:], DynamicCache()
+        for layer, stored in enumerate(self._cache.layers if longest else ()):
+            prefix.update(*(x[0][:, earlier].transpose(0, 1) for x in (stored.keys, stored.values)), layer)
+        inputs = stock.arguments(self._model, self._embeds[windows], positions >= 0)
+        return inputs | {"past_key_values": prefix, "use_cache": True}, 0
 
 
 def map_singular_values(
@@ -211,7 +199,7 @@ def map_singular_values(
     The first is q. `cut` leaves out the blocks below that one. Warns if they have not converged.
     """
     method = method_of(method)
-    checked_lengths(model, [take])
+    checked_length(model, take)
     for name, value in {"anchor": anchor, "lag": lag, "top": top, "cut": cut}.items():
         if not isinstance(value, Integral):
             raise UserError(f"{name} must be a whole number, not {value!r}.")

@@ -85,7 +85,7 @@ def attach(model: Any, point: Point, through: Callable[[Tensor], Tensor]) -> Abs
     def changed(value: Any) -> Any:
         if point.place != HEADS:
             return with_first(value, through(first_of(value)))
-        heads = model.stack.config.get_text_config().num_attention_heads
+        heads = model.stack_config.num_attention_heads
         return with_first(value, through(first_of(value).unflatten(-1, (heads, -1))).flatten(-2))
 
     if point.place == OUTPUT:

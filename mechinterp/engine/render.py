@@ -23,8 +23,7 @@ def render(
     made with unless `edits` gives others.
     """
     frames, hidden = checked_frames(autoregressive(model), take), None
-    with model.as_loaded.restored():
-        prompt = model.prompt(checked_text(take.text))
+    prompt = model.prompt_as_loaded(checked_text(take.text))
     if model.vocodes_hidden:
         read = take
         if model.vocodes_stop and not take.hit_cap:

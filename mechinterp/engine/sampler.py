@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechinterp.accel.graphs import RowGraphs
 from mechinterp.backbones.protocol import Prompt
-from mechinterp.engine.graphs import RowGraphs
 from mechinterp.engine.noise import gumbel
 from mechinterp.sampling import Sampling
 

@@ -1,51 +1,64 @@
 """Passes laid out as transformers lays them out, which is what a user's own hook expects.
 
-Each take has a row, padded on the left, and keeps it to the end. A language model is called whole,
-on token ids, so that its embeddings, its head and the model itself see the same too.
+Each take has a row, padded on the left. A language model is called whole, on token ids, so that its
+embeddings, its head and the model itself see the same too. `stock` chooses that over embeddings.
 """
 
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache
 
 from mechinterp.backbones.causal_lm import CausalLmBackbone
-from mechinterp.backbones.protocol import Backbone, Draw, Prompt
-from mechinterp.engine.hooks import Hooks, StopPassError
+from mechinterp.backbones.protocol import Backbone, Prompt
+from mechinterp.engine.hooks import StopPassError
+
+Tokens = Shaped[Tensor, "position *width"]  # ids, or embeddings
+Inputs = Shaped[Tensor, "item position *width"]
 
 
-def prompts_of(model: Backbone, texts: Sequence[str]) -> list[Prompt]:
-    """A language model embeds its ids in the pass itself, and that is the call that a hook should see."""
-    with model.as_loaded.restored() if isinstance(model, CausalLmBackbone) else nullcontext():
-        return [model.prompt(text) for text in texts]
+def reads_ids(model: Backbone, stock: bool) -> bool:
+    return stock and isinstance(model, CausalLmBackbone)
 
 
-def left_padded(
-    model: Backbone, prompts: Sequence[Prompt], frames: Sequence[Int[Tensor, "frame codebook"]] = ()
-) -> dict[str, Any]:
-    """The arguments of a pass over each prompt, and then its frames if there are any."""
-    if isinstance(model, CausalLmBackbone):
-        name, padding = "input_ids", model.pad_id
-        rows = [torch.tensor(prompt.ids, device=model.device) for prompt in prompts]
-        later = [own[:, 0] for own in frames]
-    else:
-        name, padding, rows = "inputs_embeds", 0, [prompt.embeds for prompt in prompts]
-        later = [model.embed(own[None], 0, [prompts[i]])[0] for i, own in enumerate(frames)]
-    if later:
-        rows = [torch.cat(pair) for pair in zip(rows, later, strict=True)]
+def prompt_inputs(model: Backbone, text: str, stock: bool) -> tuple[Prompt, Tokens]:
+    if not reads_ids(model, stock):
+        return (prompt := model.prompt(text)), prompt.embeds
+    # The pass itself embeds the ids, and that is the call that a hook should see.
+    return (prompt := model.prompt_as_loaded(text)), torch.tensor(prompt.ids, device=model.device)
+
+
+def frame_inputs(
+    model: Backbone,
+    frames: Int[Tensor, "item frame codebook"],
+    offset: int,
+    prompts: Sequence[Prompt],
+    stock: bool,
+) -> Inputs:
+    return frames[..., 0] if reads_ids(model, stock) else model.embed(frames, offset, prompts)
+
+
+def left_padded(model: Backbone, rows: Sequence[Tokens]) -> tuple[Inputs, Int[Tensor, "item position"]]:
+    """The rows as a batch, and its mask."""
     pad = partial(pad_sequence, batch_first=True, padding_side="left")
-    mask = pad([torch.ones(len(row), dtype=torch.long, device=model.device) for row in rows])
+    padding = 0 if rows[0].is_floating_point() else cast(CausalLmBackbone, model).pad_id
+    ones = [row.new_ones(len(row), dtype=torch.long) for row in rows]
+    return pad(list(rows), padding_value=padding), pad(ones)
+
+
+def arguments(model: Backbone, inputs: Inputs, mask: Int[Tensor, "item position"]) -> dict[str, Any]:
+    """Of a pass over `inputs`, which are the last positions under `mask`."""
+    last = (model.max_positions or 2**62) - 1  # a finished row may be carried past it
     return {
-        name: pad(rows, padding_value=padding),
+        "inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs,
         "attention_mask": mask,
-        "position_ids": (mask.cumsum(1) - 1).clamp(min=0),
+        "position_ids": (mask.cumsum(1)[:, -inputs.shape[1] :] - 1).clamp(0, last),
         "use_cache": False,
     }
 
@@ -67,10 +80,12 @@ def final_states(model: Backbone, inputs: dict[str, Any]) -> Float[Tensor, "item
     return found[0]
 
 
-def all_logits(model: Backbone, inputs: dict[str, Any]) -> Float[Tensor, "item position token"]:
-    if isinstance(model, CausalLmBackbone):
-        return model.lm(**inputs).logits
-    return model.logits(model.stack(**inputs)[0])
+def logits(model: Backbone, inputs: dict[str, Any]) -> Float[Tensor, "item position token"]:
+    """In a cached pass, a language model may give the last position's alone, as under `generate`."""
+    if not isinstance(model, CausalLmBackbone):
+        return model.logits(model.stack(**inputs)[0])
+    last = {"logits_to_keep": 1} if inputs["use_cache"] and model.lm._supports_logits_to_keep() else {}
+    return model.lm(**inputs, **last).logits
 
 
 def warn_of_split(model: Backbone) -> None:
@@ -78,40 +93,3 @@ def warn_of_split(model: Backbone) -> None:
         f"Not all the takes fit in memory, so your hooks on {model.name} see several batches, in order.",
         stacklevel=2,
     )
-
-
-class StockContext:
-    """A batch as `generate` holds it: the whole prompts in one pass, then a position a step."""
-
-    def __init__(self, model: Backbone, prompts: Sequence[Prompt]) -> None:
-        self._model, self._prompts, self._step = model, prompts, 0
-        cache = DynamicCache(config=model.stack.config)
-        self._inputs = left_padded(model, prompts)
-        self._inputs.update(past_key_values=cache, use_cache=True)
-        if isinstance(model, CausalLmBackbone) and model.lm._supports_logits_to_keep():
-            self._inputs["logits_to_keep"] = 1
-
-    def next_frame(
-        self, hooks: Hooks, draw: Draw, takes: list[int], done: list[bool]
-    ) -> tuple[Int[Tensor, "item codebook"], Bool[Tensor, " item"]]:
-        """A row that is `done` predicts no frame, so no edit reaches it."""
-        model, frames = self._model, torch.full(self._inputs["position_ids"].shape, -1)
-        frames[~torch.tensor(done), -1] = self._step
-        if not isinstance(model, CausalLmBackbone):
-            hidden = cast(Tensor, hooks.run(self._inputs, takes, frames))
-            return model.next_frame(hidden[:, -1], draw, self._prompts)
-        logits = cast(Tensor, hooks.run(self._inputs, takes, frames, call=all_logits))
-        token = draw.first(logits[:, -1]).masked_fill(torch.tensor(done, device=model.device), model.pad_id)
-        return token[:, None], torch.isin(token, model.stop_ids)
-
-    def feed(self, frame: Int[Tensor, "item codebook"]) -> None:
-        model, inputs = self._model, self._inputs
-        if isinstance(model, CausalLmBackbone):
-            inputs["input_ids"] = frame
-        else:
-            inputs["inputs_embeds"] = model.embed(frame[:, None], self._step, self._prompts)
-        inputs["attention_mask"] = nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
-        # A finished row may be carried past the model's last position.
-        last = (model.max_positions or 2**62) - 1
-        inputs["position_ids"] = (inputs["position_ids"][:, -1:] + 1).clamp(max=last)
-        self._step += 1

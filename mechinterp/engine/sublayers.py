@@ -15,6 +15,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from mechinterp.accel.agreement import noise
 from mechinterp.accel.fused_blocks import called_part
 from mechinterp.backbones.protocol import Backbone
 
@@ -85,23 +86,20 @@ def attached(block: nn.Module, sublayer: Sublayer, through: Callable[[States], S
 
 def _traced(model: Backbone) -> tuple[list[_Trace | None], States]:
     """Each block's trace on noise, and the final states."""
-    width, seen = (
-        model.stack.config.get_text_config().hidden_size,
-        [dict[str, Tensor]() for _ in model.blocks],
-    )
-    noise = torch.randn(*_TRIAL_SHAPE, width, generator=torch.Generator().manual_seed(0)) / 8
+    width, seen = model.stack_config.hidden_size, [dict[str, Tensor]() for _ in model.blocks]
+    embeds = noise(*_TRIAL_SHAPE, width) / 8
 
     def keep(found: dict[str, Tensor], name: str, *given: Any) -> None:
         x = first_of(given[-1])
-        if isinstance(x, Tensor) and x.shape[-1:] == (width,) and x.numel() == noise.numel():
-            found[name] = x.reshape_as(noise).clone()  # some blocks flatten the rows, and some add in place
+        if isinstance(x, Tensor) and x.shape[-1:] == (width,) and x.numel() == embeds.numel():
+            found[name] = x.reshape_as(embeds).clone()  # some blocks flatten the rows, and some add in place
 
     with ExitStack() as handles:
         for block, found in zip(model.blocks, seen, strict=True):
             handles.enter_context(block.register_forward_pre_hook(partial(keep, found, "<input>")))
             for name, part in block.named_modules():
                 handles.enter_context(part.register_forward_hook(partial(keep, found, name)))
-        final = model.stack(inputs_embeds=noise.to(model.device, model.dtype), use_cache=False)[0]
+        final = model.stack(inputs_embeds=embeds.to(model.device, model.dtype), use_cache=False)[0]
     return [
         _Trace(x.pop("<input>"), x.pop(""), x) if {"<input>", ""} <= x.keys() else None for x in seen
     ], final

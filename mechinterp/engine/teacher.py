@@ -1,7 +1,6 @@
 """The teacher-forced pass. Row t of everything it returns is the position that predicts frame t."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -13,13 +12,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mechinterp.accel.linear import fast_linear
 from mechinterp.accel.overrides import is_altered
+from mechinterp.accel.packing import Packing, shared_with_previous
 from mechinterp.backbones.protocol import Backbone, Prompt, autoregressive
 from mechinterp.device import steady_attention
 from mechinterp.engine import batching, stock
-from mechinterp.engine.attention import Attended, attending_apart, attention_taps
+from mechinterp.engine.attention import Attended, attention_taps
 from mechinterp.engine.contexts import attends_plainly
 from mechinterp.engine.hooks import Hooks, Intervention
-from mechinterp.engine.packing import Packing, shared_with_previous
 from mechinterp.engine.points import OUTPUT, PATTERN, Point, checked_layers, point_of
 from mechinterp.errors import UserError, out_of_memory
 from mechinterp.switch import fast_paths_are_on
@@ -64,19 +63,16 @@ def checked_frames(model: Backbone, take: Take) -> Int[Tensor, "frame codebook"]
     return frames.to(model.device)
 
 
-def sequence_of(model: Backbone, take: Take) -> tuple[Prompt, Float[Tensor, "position width"]]:
-    """The prompt, and the stack's whole input: the prompt and every frame but the last."""
-    prompt = model.prompt(take.text)
-    fed = model.embed(checked_frames(model, take)[None, :-1], 0, [prompt])[0]
-    return prompt, torch.cat([prompt.embeds, fed])
+def sequence_of(
+    model: Backbone, take: Take, as_stock: bool = False, end: int | None = -1
+) -> tuple[Prompt, stock.Tokens]:
+    """The prompt, and a pass's whole input: the prompt and the frames up to `end`, so all but the last."""
+    prompt, opening = stock.prompt_inputs(model, take.text, as_stock)
+    fed = stock.frame_inputs(model, checked_frames(model, take)[None, :end], 0, [prompt], as_stock)
+    return prompt, torch.cat([opening, fed[0]])
 
 
-def checked_lengths(model: Backbone, takes: Sequence[Take]) -> list[int]:
-    with autoregressive(model).as_loaded.restored():
-        return [_checked_length(model, take) for take in takes]
-
-
-def _checked_length(model: Backbone, take: Take) -> int:
+def checked_length(model: Backbone, take: Take) -> int:
     prompt = batching.checked_prompt(model, checked_take(take).text)
     if reason := batching.past_limit(model, prompt, len(checked_frames(model, take))):
         raise UserError(f"Take {take.id!r} is too long for {model.name}: {reason}.")
@@ -85,9 +81,10 @@ def _checked_length(model: Backbone, take: Take) -> int:
 
 def whole_pass(model: Backbone, take: Take) -> tuple[dict[str, Any], Int[Tensor, "1 position"]]:
     """The arguments of a pass over one take, and the frame that each position predicts, or -1."""
-    (prompt,) = stock.prompts_of(model, [take.text])
-    inputs = stock.left_padded(model, [prompt], [checked_frames(model, take)[:-1]])
-    frames = inputs["position_ids"].cpu() - len(prompt) + 1
+    checked_length(model, take)
+    prompt, sequence = sequence_of(model, take, as_stock=True)
+    frames = torch.arange(len(sequence))[None] - len(prompt) + 1
+    inputs = stock.arguments(model, *stock.left_padded(model, [sequence]))
     return inputs, frames.where((frames >= 0) & (frames < len(take.frames)), -1)
 
 
@@ -105,7 +102,7 @@ def _packing(
 def _empty_capture(
     model: Backbone, take: Take, prompt: Prompt, layers: int, attention_layers: int
 ) -> Capture:
-    config, count = model.stack.config.get_text_config(), len(take.frames)
+    config, count = model.stack_config, len(take.frames)
     shape = attention_layers, getattr(config, "num_attention_heads", 0), count, len(prompt.text_positions)
     hidden = prompt.embeds.new_empty(layers, count, config.hidden_size)
     return Capture(take, prompt.text_spans, hidden, hidden.new_empty(shape, dtype=torch.float32))
@@ -128,13 +125,9 @@ def _pass(
     hooked: bool,
     may_pack: bool = True,
 ) -> list[Capture]:
-    if hooked:
-        prompts = stock.prompts_of(model, [take.text for take in takes.values()])
-        inputs = stock.left_padded(model, prompts, [checked_frames(model, x)[:-1] for x in takes.values()])
-        starts, longest = (1 - inputs["attention_mask"]).sum(1).tolist(), inputs["attention_mask"].shape[1]
-    else:
-        prompts, sequences = map(list, zip(*(sequence_of(model, x) for x in takes.values()), strict=True))
-        starts, longest = [0] * len(takes), max(map(len, sequences))
+    prompts, sequences = zip(*(sequence_of(model, take, hooked) for take in takes.values()), strict=True)
+    longest = max(map(len, sequences))
+    starts = [longest - len(sequence) if hooked else 0 for sequence in sequences]
     frames, spans, columns, captures = torch.full((len(takes), longest), -1), [], [], []
     for row, (take, prompt, start) in enumerate(zip(takes.values(), prompts, starts, strict=True)):
         spans.append(slice(start + len(prompt) - 1, start + len(prompt) - 1 + len(take.frames)))
@@ -153,20 +146,20 @@ def _pass(
         for row, capture in enumerate(captures):
             capture.attention[slot] = attended.weights(row, spans[row], columns[row])
 
-    hooks = Hooks(
-        model, edits, {Point(x, OUTPUT): partial(keep_hidden, slot) for slot, x in enumerate(layers)}
-    )
-    taps = {x: partial(keep_attention, slot) for slot, x in enumerate(attention_layers)}
+    hooks = Hooks(model, edits, {Point(x, OUTPUT): partial(keep_hidden, i) for i, x in enumerate(layers)})
+    taps = {x: partial(keep_attention, i) for i, x in enumerate(attention_layers)}
     may_pack = may_pack and not hooked and not hooks.detours
     packing = _packing(model, [*takes.values()], prompts, sequences) if may_pack else None
     places = torch.tensor(list(takes))[:, None].expand_as(frames)
     if packing:
         inputs, places, frames = packing.inputs, packing.packed(places), packing.packed(frames)
-    elif not hooked:  # padding on the right is never attended to, so it needs no mask and shifts no position
+    elif hooked:
+        inputs = stock.arguments(model, *stock.left_padded(model, sequences))
+    else:  # padding on the right is never attended to, so it needs no mask and shifts no position
         inputs = {"inputs_embeds": pad_sequence(list(sequences), batch_first=True), "use_cache": False}
     stop_after = None if final or hooked else max([*layers, *attention_layers])
-    with attention_taps(model, dict(taps)), attending_apart(model, packing) if packing else nullcontext():
-        output = hooks.run(inputs, places, frames, stop_after, stock.final_states)
+    with attention_taps(model, taps, packing):
+        output = hooks.run(inputs, places, frames, stock.final_states, stop_after)
     for row, capture in enumerate(captures):
         capture.final = None if output is None else own(output, row)
     # One take's NaN gets through the causal mask to the opening that it shares, and so to other takes.
@@ -194,11 +187,8 @@ def teacher_force(
 
     A model that the user has hooked runs every block, on the takes in their order, padded on the left.
     """
-    lengths, hooked = checked_lengths(model, takes), model.is_hooked
-    layers, attention_layers = (
-        checked_layers(model, layers),
-        checked_layers(model, attention_layers, PATTERN),
-    )
+    hooked, lengths = autoregressive(model).is_hooked, [checked_length(model, take) for take in takes]
+    layers, attention_layers = checked_layers(model, layers), checked_layers(model, attention_layers, PATTERN)
     for chosen in (layers, attention_layers):
         if len(set(chosen)) < len(chosen):
             raise UserError(f"A layer is listed twice in {chosen}.")
@@ -206,7 +196,7 @@ def teacher_force(
         raise UserError("Nothing to capture: both layers and attention_layers are empty.")
     order = sorted(range(len(takes)), key=lambda i: 0 if hooked else -lengths[i])
     # A kept layer is a thirty-second of a block's working memory. Attention is a float a head and token.
-    heads = getattr(model.stack.config.get_text_config(), "num_attention_heads", 0) * len(attention_layers)
+    heads = getattr(model.stack_config, "num_attention_heads", 0) * len(attention_layers)
     per_position = batching.activation_bytes(model) * (1 + len(layers) // 16)
     row_bytes = [
         n * (per_position + 4 * heads * len(take.text)) for n, take in zip(lengths, takes, strict=True)
@@ -216,16 +206,13 @@ def teacher_force(
     while order:
         # A shared opening is read once, though attention still spreads it over every row.
         own = max(lengths[order[0]] - common, -(-lengths[order[0]] // 4))
-        batch = next(
-            batching.batches(model, order, row_bytes, len(order) if hooked else max(1, positions // own))
-        )
+        rows = len(order) if hooked else max(1, positions // own)
+        batch = {i: takes[i] for i in batching.first_batch(model, order, row_bytes, rows)}
         if hooked and len(batch) < len(order):
             stock.warn_of_split(model)
         try:
             with steady_attention(), fast_linear(model.stack):
-                captures = _pass(
-                    model, {i: takes[i] for i in batch}, layers, attention_layers, edits, final, hooked
-                )
+                captures = _pass(model, batch, layers, attention_layers, edits, final, hooked)
         except torch.OutOfMemoryError:
             if len(batch) == 1 or hooked:  # a hook would see a second start
                 raise out_of_memory(model.name) from None
@@ -241,10 +228,9 @@ def logits(model: Backbone, take: Take, edits: Sequence[Intervention] = ()) -> F
     if not autoregressive(model).is_hooked:
         (capture,) = teacher_force(model, [take], edits=edits, final=True)
         return model.logits(cast(Tensor, capture.final)).float()
-    checked_lengths(model, [take])
     hooks, (inputs, frames) = Hooks(model, edits), whole_pass(model, take)
     with torch.no_grad():
-        return cast(Tensor, hooks.run(inputs, [0], frames, call=stock.all_logits))[frames >= 0].float()
+        return cast(Tensor, hooks.run(inputs, [0], frames, stock.logits))[frames >= 0].float()
 
 
 def embeddings(model: Backbone, take: Take) -> Float[Tensor, "1 position width"]:
@@ -252,18 +238,16 @@ def embeddings(model: Backbone, take: Take) -> Float[Tensor, "1 position width"]
 
     With T frames, the last T + 1 positions predict them, and then the decision to stop.
     """
-    checked_lengths(model, [take])
-    inputs = stock.left_padded(model, stock.prompts_of(model, [take.text]), [checked_frames(model, take)])
-    if "input_ids" in inputs:
-        return model.stack.get_input_embeddings()(inputs["input_ids"])
-    return inputs["inputs_embeds"]
+    checked_length(model, take)
+    inputs = sequence_of(model, take, as_stock=True, end=None)[1][None]
+    return inputs if inputs.is_floating_point() else model.stack.get_input_embeddings()(inputs)
 
 
 def activations(
     model: Backbone, take: Take, names: Sequence[str], edits: Sequence[Intervention] = ()
 ) -> dict[str, Float[Tensor, "frame *width"]]:
     """What passes some TransformerLens hook points, at the positions that predict each frame."""
-    checked_lengths(model, [take])
+    inputs, frames = whole_pass(model, take)
     if isinstance(names, str):
         raise UserError(f"The hook points must be a list, such as [{names!r}].")
     points, found = {name: point_of(model, name) for name in names}, dict[Point, Tensor]()
@@ -272,7 +256,6 @@ def activations(
         found[point] = states[frames >= 0]  # a copy, since some blocks go on to add in place
 
     hooks = Hooks(model, edits, {point: partial(keep, point) for point in points.values()})
-    inputs, frames = whole_pass(model, take)
     with fast_linear(model.stack):
-        hooks.run(inputs, [0], frames, call=stock.final_states)
+        hooks.run(inputs, [0], frames, stock.final_states)
     return {name: found[point] for name, point in points.items()}

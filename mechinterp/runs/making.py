@@ -11,8 +11,9 @@ from jaxtyping import Float
 
 from mechinterp.backbones.protocol import Backbone, autoregressive
 from mechinterp.engine import batching
-from mechinterp.engine.decode import Job, generate_batches
+from mechinterp.engine.decode import Job
 from mechinterp.engine.hooks import Edit
+from mechinterp.engine.scheduling import generate_batches
 from mechinterp.engine.teacher import checked_frames
 from mechinterp.judge.hearing import hear
 from mechinterp.judge.normalise import words_of

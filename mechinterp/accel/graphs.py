@@ -1,12 +1,14 @@
 """CUDA graphs: record a decode step once for each shape, then replay it without Python."""
 
-import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from mechinterp.accel.agreement import agrees
+from mechinterp.accel.overrides import is_altered
 
 _LENGTH_STEP = 256
 
@@ -62,6 +64,11 @@ def recorder_for(device: torch.device) -> CudaRecorder | None:
     return CudaRecorder(device) if device.type == "cuda" else None
 
 
+def recorder_of(parts: Iterable[nn.Module], device: torch.device) -> CudaRecorder | None:
+    """None if a replay would pass by a hook, such as one that a family has put on its own modules."""
+    return None if is_altered(x for part in parts for x in part.modules()) else recorder_for(device)
+
+
 class RowGraphs:
     """Functions of tensors that have a row an item, recorded for each bucket of rows.
 
@@ -73,17 +80,9 @@ class RowGraphs:
         self._buckets: dict[tuple[Hashable, int], tuple[list[Tensor], Callable[[], Tensor]]] = {}
 
     def _recorded(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        try:
-            replay = self._recorder.record(step)
-            if torch.equal(replay(), step()):
-                return replay
-            fault = "a replay differs"
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as failure:
-            fault = str(failure).partition("\n")[0]
-        warnings.warn(f"The later codebooks will run slower, without CUDA graphs: {fault}", stacklevel=2)
-        return step
+        recorded = cache(partial(self._recorder.record, step))  # in the trial, since recording may fail too
+        exact = agrees(step, "CUDA graphs for the later codebooks", lambda: recorded()(), step, tolerance=0)
+        return recorded() if exact else step
 
     def run(self, name: Hashable, work: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """Work of one `name` must be the same every time. The result lasts until the next call."""

@@ -6,19 +6,20 @@ one address, as CUDA graphs need. This plugs into transformers' `AttentionInterf
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import PreTrainedModel
 
-from mechinterp.backbones.protocol import Backbone
-from mechinterp.engine import graphs
-from mechinterp.engine.attention import attending_with
-from mechinterp.engine.hooks import Hooks
-from mechinterp.engine.packing import Packing
+from mechinterp.accel import graphs
+from mechinterp.accel.attention import attending_with
+from mechinterp.accel.packing import Packing
 
+# A forward pass, from the stack's arguments.
+Pass = Callable[[dict[str, Any]], Float[Tensor, "item position output"]]
 _MIN_SPARE = 64
 _PROMPT_POSITIONS = 8192  # read in one pass
 
@@ -26,13 +27,15 @@ _PROMPT_POSITIONS = 8192  # read in one pass
 class SlotContext:
     """With `reserved` positions a row, steps that no edit touches are replayed as graphs."""
 
-    def __init__(self, model: Backbone, reserved: int | None = None) -> None:
-        self._model, self._reserved = model, reserved
-        self._recorder = graphs.recorder_for(model.device) if reserved else None
+    refills = True
+
+    def __init__(self, stack: PreTrainedModel, reserved: int | None = None) -> None:
+        self._stack, self._device, self._reserved = stack, stack.device, reserved
+        self._recorder = graphs.recorder_for(self._device) if reserved else None
         self._replays: dict[tuple[int, int], Callable[[], Tensor]] = {}
         self._stores: dict[nn.Module, list[Float[Tensor, "slot head position width"]]] = {}
         self._slots = self._capacity = 0
-        self.lengths: list[int] = []  # positions read by each row
+        self._lengths: list[int] = []  # positions read by each row
 
     def _padded(self, rows: int, length: int) -> tuple[int, int]:
         return (graphs.row_bucket(rows), graphs.length_bucket(length)) if self._recorder else (rows, length)
@@ -43,37 +46,34 @@ class SlotContext:
             return
         self._slots = rows
         self._capacity = length if self._recorder else length + max(_MIN_SPARE, length // 2)
-        live, filled = len(self.lengths), max(self.lengths, default=0)
+        live, filled = len(self._lengths), max(self._lengths, default=0)
         for pair in self._stores.values():
             for which, old in enumerate(pair):
                 pair[which] = self._new_store(old)
                 pair[which][:live, :, :filled] = old[:live, :, :filled]
-        width = self._model.stack.config.get_text_config().hidden_size
-        self._inputs = torch.zeros(rows, 1, width, device=self._model.device, dtype=self._model.dtype)
-        self._positions = torch.zeros(rows, dtype=torch.long, device=self._model.device)
+        width = self._stack.config.get_text_config().hidden_size
+        self._inputs = torch.zeros(rows, 1, width, device=self._device, dtype=self._stack.dtype)
+        self._positions = torch.zeros(rows, dtype=torch.long, device=self._device)
         if self._replays:
-            self._replays, self._recorder = {}, graphs.recorder_for(self._model.device)
+            self._replays, self._recorder = {}, graphs.recorder_for(self._device)
 
     def _new_store(self, like: Tensor) -> Tensor:
         # Zeros, because a masked NaN would still spread.
         return like.new_zeros(self._slots, like.shape[1], self._capacity, like.shape[3])
 
-    def add(self, prompts: Sequence[Float[Tensor, "position width"]], rows: list[int]) -> None:
-        """Read the prompts, and give the i-th new row all but the last position of prompt rows[i].
-
-        An opening that a prompt shares with the one before it is read once.
-        """
-        first, longest = len(self.lengths), max(map(len, prompts))
-        self._make_room(first + len(rows), max([longest, *self.lengths]))
+    def prefill(self, prompts: Sequence[Float[Tensor, "position width"]], rows: list[int]) -> None:
+        """An opening that a prompt shares with the one before it is read once."""
+        first, longest = len(self._lengths), max(map(len, prompts))
+        self._make_room(first + len(rows), max([longest, *self._lengths]))
         at_once = max(1, _PROMPT_POSITIONS // longest)
         for start in range(0, len(prompts), at_once):
             places = [(first + i, p - start) for i, p in enumerate(rows) if start <= p < start + at_once]
-            slots, sources = torch.tensor(places, device=self._model.device).T
+            slots, sources = torch.tensor(places, device=self._device).T
             group = prompts[start : start + at_once]
             packing = Packing(group, list(map(len, group)), range(len(group)))
-            with attending_with(self._model, partial(self._read_prompts, packing, slots, sources)):
-                self._model.stack(**packing.inputs)
-        self.lengths += [len(prompts[row]) - 1 for row in rows]
+            with attending_with(self._stack, partial(self._read_prompts, packing, slots, sources)):
+                self._stack(**packing.inputs)
+        self._lengths += [len(prompts[row]) - 1 for row in rows]
 
     def _read_prompts(
         self,
@@ -97,7 +97,7 @@ class SlotContext:
         mixed = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
         return packing.gathered(mixed)
 
-    def _forward(self, rows: int, length: int, run: Callable[[dict[str, Any]], Any]) -> Tensor:
+    def _forward(self, rows: int, length: int, run: Pass | None) -> Float[Tensor, "item width"]:
         positions = self._positions[:rows]
         columns = torch.arange(length, device=positions.device)
         newest = positions[:, None, None, None]
@@ -114,43 +114,36 @@ class SlotContext:
             )
             return mixed.reshape(rows, query.shape[1], 1, -1)
 
-        with attending_with(self._model, attend):
-            inputs = {
-                "inputs_embeds": self._inputs[:rows],
-                "position_ids": positions[:, None],
-                "use_cache": False,
-            }
-            return cast(Tensor, run(inputs))[:, 0]
+        inputs = {
+            "inputs_embeds": self._inputs[:rows],
+            "position_ids": positions[:, None],
+            "use_cache": False,
+        }
+        with attending_with(self._stack, attend):
+            return (run(inputs) if run else self._stack(**inputs)[0])[:, 0]
 
     def step(
-        self, inputs: Float[Tensor, "item 1 width"], hooks: Hooks, takes: list[int], frames: list[int]
+        self, inputs: Float[Tensor, "item 1 width"], run: Pass | None = None
     ) -> Float[Tensor, "item width"]:
-        live, longest = len(takes), max(self.lengths) + 1
+        live, longest = len(inputs), max(self._lengths) + 1
         self._make_room(live, longest)
         shape = rows, _ = self._padded(live, longest)
-        spare = rows - live
         self._inputs[:live] = inputs
-        self._positions[:rows] = torch.tensor(self.lengths + [0] * spare)
-        self.lengths = [length + 1 for length in self.lengths]
-        if self._recorder and not hooks.acts_on(min(frames), max(frames)):
-            if shape not in self._replays:
-                step = partial(self._forward, *shape, lambda inputs: self._model.stack(**inputs)[0])
-                self._replays[shape] = self._recorder.record(step)
-            return self._replays[shape]()[:live]
-        # The same buffers and shapes as a replay, so that an edit changes nothing but what it edits.
-        sites = takes + [-1] * spare, torch.tensor(frames + [-1] * spare)[:, None]
-        return self._forward(*shape, lambda inputs: hooks.run(inputs, *sites))[:live]
+        self._positions[:rows] = torch.tensor(self._lengths + [0] * (rows - live))
+        self._lengths = [length + 1 for length in self._lengths]
+        if run or not self._recorder:
+            # The same buffers and shapes as a replay, so that an edit changes nothing but what it edits.
+            return self._forward(*shape, run)[:live]
+        if shape not in self._replays:
+            self._replays[shape] = self._recorder.record(partial(self._forward, *shape, None))
+        return self._replays[shape]()[:live]
 
-    def forget_not_finite(self) -> None:
-        """A NaN left in a slot would spread to the slot's next row, even from behind the mask."""
-        for pair in self._stores.values():
-            for store in pair:
+    def keep(self, rows: list[int], not_finite: bool = False) -> None:
+        self._lengths = [self._lengths[row] for row in rows]
+        moves, filled = [(slot, row) for slot, row in enumerate(rows) if slot != row], max(self._lengths)
+        slots, sources = self._positions.new_tensor(moves).view(-1, 2).T
+        for store in (store for pair in self._stores.values() for store in pair):
+            if not_finite:  # a NaN left in a slot would spread to its next row, even from behind the mask
                 store.nan_to_num_(0, 0, 0)
-
-    def keep(self, rows: Int[Tensor, " item"]) -> None:
-        (moved,) = torch.where(rows != torch.arange(len(rows), device=rows.device))
-        self.lengths = [self.lengths[row] for row in rows.tolist()]
-        sources, filled = rows[moved], max(self.lengths, default=0)
-        for pair in self._stores.values() if len(moved) else ():
-            for store in pair:
-                store[moved, :, :filled] = store[sources, :, :filled]
+            if moves:
+                store[slots, :, :filled] = store[sources, :, :filled]

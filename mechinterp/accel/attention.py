@@ -1,0 +1,85 @@
+"""Standing in for a stack's attention, and attention that also gives each row's log-sum-exp."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from mechinterp.accel.agreement import agrees
+from mechinterp.switch import fast_paths_are_on
+
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float], Float[Tensor, "item head position width"]]
+_QUERY_CHUNK, _CHECKED_POSITIONS = 256, 4
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}
+_current: ContextVar[Callable] = ContextVar("attention")
+
+
+@contextmanager
+def implementation(stack: PreTrainedModel, name: str, function: Callable) -> Iterator[None]:
+    """Have the stack call `function` in place of transformers' SDPA. It gets a mask if `name` has one."""
+    AttentionInterface.register(name, lambda *given, **named: _current.get()(*given, **named))
+    token = _current.set(function)
+    stack.config._attn_implementation = name
+    try:
+        yield
+    finally:
+        stack.config._attn_implementation = "sdpa"
+        _current.reset(token)
+
+
+def attending_with(stack: PreTrainedModel, attend: Attend) -> AbstractContextManager[None]:
+    """Have `attend(module, query, key, value, scale)` do the stack's attention, masks included."""
+
+    def replaced(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **named: Any) -> Any:
+        scale = named.get("scaling") or query.shape[-1] ** -0.5
+        return attend(module, query, key, value, scale).transpose(1, 2).contiguous(), None
+
+    return implementation(stack, "mechinterp_replaced", replaced)
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> tuple[Tensor, Tensor]:
+    if query.device.type == "cuda":
+        output, log_sum_exp, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
+            query, key, value, None, True, is_causal=True, scale=scaling
+        )
+        return output, log_sum_exp[:, :, : query.shape[2]]  # padded to a multiple of 32
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, is_causal=True, scale=scaling
+    )
+
+
+def chunked(
+    query: Tensor, key: Tensor, value: Tensor, scaling: float, mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """For what the fused kernels lack: sliding windows, padding, and values of another width."""
+    positions = torch.arange(query.shape[2], device=query.device)
+    outputs, sums = [], []
+    for rows in positions.split(_QUERY_CHUNK):
+        seen = positions <= rows[:, None] if mask is None else mask[:, :, rows]
+        logits = (query[:, :, rows].float() @ key.float().mT * scaling).where(seen, -torch.inf)
+        sums.append(logits.logsumexp(-1))
+        weights = logits.softmax(-1).where(seen.any(-1, keepdim=True), 0)  # padding sees nothing
+        outputs.append(weights.to(value.dtype) @ value)
+    return torch.cat(outputs, 2), torch.cat(sums, 2)
+
+
+def with_log_sum_exp(
+    stack: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float, mask: Tensor | None
+) -> tuple[Float[Tensor, "item head position width"], Float[Tensor, "item head position"]]:
+    """Causal attention, under `mask` if there is one."""
+
+    def trial(attend: Callable) -> Tensor:
+        opening = (x[:1, :, :_CHECKED_POSITIONS] for x in (query, key, value))
+        return torch.cat([x.float().ravel() for x in attend(*opening, scaling)])
+
+    fusable = mask is None and value.shape[-1] == key.shape[-1] and fast_paths_are_on()
+    if fusable and agrees(
+        stack, "fused attention", lambda: trial(_fused), lambda: trial(chunked), _TOLERANCE[query.dtype]
+    ):
+        return _fused(query, key, value, scaling)
+    return chunked(query, key, value, scaling, mask)

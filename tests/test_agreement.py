@@ -1,0 +1,71 @@
+"""The self-check that all fast paths share, and that each one falls back when it fails."""
+
+import warnings
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pytest
+import torch
+
+import mechinterp as mi
+from mechinterp.accel import agreement, attention, linear, wav2vec2
+from mechinterp.engine.teacher import teacher_force
+from mechinterp.judge import ctc
+from tests import released
+
+ONES = torch.ones(3)
+with_onednn = pytest.mark.skipif(not linear.onednn_applies(ONES), reason="oneDNN needs x86")
+
+
+@pytest.fixture(autouse=True)
+def no_verdicts(monkeypatch):
+    monkeypatch.setattr(agreement, "_verdicts", WeakKeyDictionary())
+
+
+def check(fast, plain=ONES):
+    return agreement.agrees(check, "this path", fast, lambda: plain, 1e-3)
+
+
+@pytest.mark.parametrize("fast", [lambda: 2 * ONES, lambda: ONES * torch.nan, lambda: ONES.view(2)])
+def test_a_path_that_differs_or_fails_is_dropped_with_one_warning(fast):
+    with pytest.warns(UserWarning, match="without this path") as warned:
+        assert not check(fast) and not check(ONES.clone)
+    assert len(warned) == 1
+
+
+def test_no_verdict_comes_of_a_broken_model_or_a_lack_of_memory():
+    def allocate():
+        raise torch.OutOfMemoryError
+
+    with warnings.catch_warnings(action="error"):
+        assert not check(ONES.clone, plain=ONES * torch.nan)
+        with pytest.raises(torch.OutOfMemoryError):
+            check(allocate)
+        assert check(ONES.clone)
+
+
+@with_onednn
+def test_a_wrong_onednn_is_not_used(monkeypatch):
+    monkeypatch.setattr(linear, "packed", torch.neg)
+    with pytest.warns(UserWarning, match="without oneDNN"):
+        assert not linear.onednn_applies(ONES)
+
+
+@with_onednn
+def test_a_wrong_tiled_encoder_is_not_used(tiny_judge, monkeypatch):
+    audio = released.voice(16_000, 1.3).astype(np.float32)
+    expected = ctc.CtcRecogniser(tiny_judge, "cpu").posteriors(audio)
+    monkeypatch.setattr(wav2vec2, "packed", torch.neg)
+    with pytest.warns(UserWarning, match="without the tiled encoder"):
+        heard = ctc.CtcRecogniser(tiny_judge, "cpu").posteriors(audio)
+    np.testing.assert_allclose(heard, expected, atol=5e-3)
+
+
+def test_a_wrong_fused_attention_is_not_used(llama, monkeypatch):
+    takes, fused = [mi.Take("t", "abc", [1, 2, 3])], attention._fused
+    with mi.fast_paths(False):
+        (expected,) = teacher_force(llama, takes, attention_layers=[1])
+    monkeypatch.setattr(attention, "_fused", lambda *given: [2 * x for x in fused(*given)])
+    with pytest.warns(UserWarning, match="without fused attention"):
+        (capture,) = teacher_force(llama, takes, attention_layers=[1])
+    torch.testing.assert_close(capture.attention, expected.attention)
