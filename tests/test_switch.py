@@ -24,8 +24,7 @@ ENTRANCES = [
     (depth._FrameCache, "__init__"),
     (graphs, "recorder_for"),
     (attention, "_fused"),
-    (dit, "channels_last"),
-    (fast_wav2vec2, "channels_last"),
+    (fast_wav2vec2._TiledEncoder, "_tiled"),
     (pool, "_on_shares_of_the_cores"),
 ]
 

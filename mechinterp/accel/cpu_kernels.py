@@ -1,8 +1,8 @@
-"""Attention and convolution in the forms that are quickest on a CPU. They compute the usual functions."""
+"""Attention in the form that is quickest on a CPU. It computes the usual function."""
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
 from mechinterp.accel.linear import onednn_linear
 
@@ -18,12 +18,3 @@ def attention_by_head(
     return torch.stack(
         [onednn_linear(v, None, onednn_linear(k, None, q).softmax(-1)) for q, k, v in heads], 1
     )
-
-
-def channels_last(
-    conv: nn.Conv1d, weight: Float[Tensor, "outputs inputs 1 tap"], x: Float[Tensor, "item width frame"]
-) -> Float[Tensor, "item width frame"]:
-    """`conv` with this weight, on an `x` whose frames are rows in memory. conv1d would transpose it twice."""
-    return nn.functional.conv2d(
-        x[:, :, None], weight, conv.bias, 1, (0, int(conv.padding[0])), 1, conv.groups
-    )[:, :, 0]

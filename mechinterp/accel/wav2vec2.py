@@ -16,7 +16,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from mechinterp.accel.agreement import agrees, noise
-from mechinterp.accel.cpu_kernels import attention_by_head, channels_last
+from mechinterp.accel.cpu_kernels import attention_by_head
 from mechinterp.accel.linear import onednn_applies, onednn_linear, packed
 from mechinterp.accel.overrides import is_altered
 
@@ -87,10 +87,6 @@ def _attention(
     return attention_by_head(query[0], key[0], value[0], given["scaling"])[None], None
 
 
-def _convolved(conv: nn.Conv1d, weight: Tensor, x: Float[Tensor, "item width frame"]) -> Tensor:
-    return channels_last(conv, weight, x) if _applies(x) else nn.Conv1d.forward(conv, x)
-
-
 def speed_up(model: Any) -> None:
     """Change a wav2vec2 CTC model in place. Other models stay as they are.
 
@@ -103,6 +99,3 @@ def speed_up(model: Any) -> None:
     AttentionInterface.register(_ATTENTION, _attention)
     AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
     model.config._attn_implementation = _ATTENTION
-    conv = stack.encoder.pos_conv_embed.conv
-    weight = conv.weight[:, :, None].contiguous(memory_format=torch.channels_last)
-    conv.forward = partial(_convolved, conv, weight)

@@ -1,18 +1,16 @@
 """The velocity network: F5-TTS's diffusion transformer, with its blocks called in any layout."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mechinterp.accel.cpu_kernels import attention_by_head, channels_last
+from mechinterp.accel.cpu_kernels import attention_by_head
 from mechinterp.accel.linear import onednn_applies
-from mechinterp.accel.overrides import is_altered
 from mechinterp.flow.settings import POSITION_GROUPS, Architecture
 from mechinterp.flow.text_encoder import TextEncoder, frequencies
-from mechinterp.switch import fast_paths_are_on
 
 _TIME_WIDTH, _POSITION_KERNEL = 256, 31
 # With fewer, the calls cost more than they save. With more, one head's matrix leaves the cache.
@@ -44,12 +42,6 @@ def _attention(
     lengths = [None] * len(query) if valid is None else valid.sum(1).tolist()
     rows = zip(query, key, value, lengths, strict=True)
     return torch.stack([attention_by_head(q, k[:, :n], v[:, :n], q.shape[2] ** -0.5) for q, k, v, n in rows])
-
-
-def _convolved(conv: nn.Conv1d, x: Float[Tensor, "item width frame"]) -> Float[Tensor, "item width frame"]:
-    if not fast_paths_are_on() or is_altered([conv]):
-        return conv(x)
-    return channels_last(conv, conv.weight[:, :, None], x)
 
 
 class Block(nn.Module):
@@ -132,9 +124,9 @@ class DiT(nn.Module):
         when = self.time(torch.cat([angles.sin(), angles.cos()], -1).to(noisy.dtype))
         x = self.noisy(noisy) + given.context
         local = x.mT
-        for convolution in cast(list[nn.Conv1d], self.positions):
+        for convolution in self.positions:
             local = local if given.valid is None else local * given.valid[:, None]
-            local = functional.mish(_convolved(convolution, local))
+            local = functional.mish(convolution(local))
         x = (x + local.mT).to(noisy.dtype)
         for call, block in zip(self.calls, self.architecture.layout, strict=True):
             x = call(x, self.blocks[block], when, given)
