@@ -37,11 +37,8 @@ class CsmBackbone(Backbone):
             if not name.startswith("codec_model."):
                 weight.data = weight.data.to(dtype)
         self.tokenizer, self.revision, config = load_tokenizer(source), revision_of(source), self._net.config
-        self.stack, self.head, self._codec = (
-            self._net.backbone_model,
-            self._net.lm_head,
-            self._net.codec_model,
-        )
+        self.stack, self.head = self._net.backbone_model, self._net.lm_head
+        self._codec = self._net.codec_model
         self.blocks, self.max_positions = self.stack.layers, config.max_position_embeddings
         self.codebook_sizes = (config.vocab_size,) * config.num_codebooks
         self.stop_ids = torch.tensor([config.codebook_eos_token_id], device=device)
@@ -76,11 +73,8 @@ class CsmBackbone(Backbone):
 
     def prompt(self, text: str) -> Prompt:
         embeds, spans = self._turn(text)
-        return Prompt(
-            torch.cat([self._context, embeds]),
-            [len(self._context) + at for at in spans],
-            list(spans.values()),
-        )
+        positions = [len(self._context) + at for at in spans]
+        return Prompt(torch.cat([self._context, embeds]), positions, list(spans.values()))
 
     def embed(
         self, frames: Int[Tensor, "item frame codebook"], offset: int, prompts: Sequence[Prompt]

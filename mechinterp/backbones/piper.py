@@ -57,10 +57,8 @@ class PiperSynthesiser(Synthesiser):
     def __init__(self, source: str, device: torch.device, dtype: torch.dtype, speaker: int = 0) -> None:
         self._voice = _SeededVoice(source, speaker=speaker)
         digest = hashlib.sha256(b"".join(path.read_bytes() for path in self._voice.files))
-        self.revision, self.sample_rate = (
-            f"sha256:{digest.hexdigest()[:16]}",
-            self._voice.config["audio"]["sample_rate"],
-        )
+        self.revision = f"sha256:{digest.hexdigest()[:16]}"
+        self.sample_rate = self._voice.config["audio"]["sample_rate"]
         self.frame_rate = self.sample_rate / HOP
 
     @property

@@ -73,11 +73,8 @@ class XttsBackbone(Backbone):
                 cause = " ".join(str(error).split())[:200]
                 raise UserError(f"{source!r} is not a whole XTTS checkpoint: {cause}") from error
         self._net.to(device).requires_grad_(False).train(False)
-        self._language, self._gpt, self.revision = (
-            language.partition("-")[0],
-            self._net.gpt,
-            revision_of(source, _FILES),
-        )
+        self._language, self._gpt = language.partition("-")[0], self._net.gpt
+        self.revision = revision_of(source, _FILES)
         self.stack = self._gpt.gpt
         # Upstream has a function here, which other tools cannot wrap.
         self.stack.wpe = nn.Embedding.from_pretrained(
@@ -90,10 +87,8 @@ class XttsBackbone(Backbone):
         self.stop_ids = torch.tensor([self._gpt.stop_audio_token], device=device)
         arguments = self._config.model_args
         self.max_text_tokens = arguments.gpt_max_text_tokens - 2  # below the limit, with the language's token
-        self.sample_rate, self.frame_rate = (
-            arguments.output_sample_rate,
-            arguments.input_sample_rate / arguments.gpt_code_stride_len,
-        )
+        self.sample_rate = arguments.output_sample_rate
+        self.frame_rate = arguments.input_sample_rate / arguments.gpt_code_stride_len
 
     @property
     def sampling(self) -> Sampling:
@@ -159,9 +154,5 @@ class XttsBackbone(Backbone):
     ) -> Float[np.ndarray, " sample"]:
         if hidden is None or not len(hidden):
             return np.zeros(0, np.float32)
-        return (
-            self._net.hifigan_decoder(self._gpt.final_norm(hidden)[None].float(), g=self._speaker)
-            .ravel()
-            .cpu()
-            .numpy()
-        )
+        latents = self._gpt.final_norm(hidden)[None].float()
+        return self._net.hifigan_decoder(latents, g=self._speaker).ravel().cpu().numpy()

@@ -163,10 +163,8 @@ class Batch:
             cohorts[row.step].append(i)
             row.step += 1
         for step, cohort in cohorts.items():
-            own, prompts = (
-                frame if len(cohorts) == 1 else frame[cohort],
-                [self.rows[i].prompt for i in cohort],
-            )
+            own = frame if len(cohorts) == 1 else frame[cohort]
+            prompts = [self.rows[i].prompt for i in cohort]
             parts.append(stock.frame_inputs(self._model, own[:, None], step, prompts, self._way.stock))
         if len(parts) > 1:
             parts = [torch.cat(parts)[np.argsort(np.concatenate([*cohorts.values()]))]]

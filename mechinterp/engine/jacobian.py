@@ -117,12 +117,12 @@ class Jacobian:
         length = checked_length(model, take)
         self._model, self._take, self._hooked, self._cache = model, take, model.is_hooked, DynamicCache()
         self._first = length - len(take.frames) - 1  # the position that predicts frame 0
-        self.scales: list[Tensor] = []
+        self._scales: list[Tensor] = []
         if self._hooked:
             return
 
         def measure(_layer: int, hidden: Tensor) -> Tensor:
-            self.scales.append(self._scale(hidden))
+            self._scales.append(self._scale(hidden))
             return hidden
 
         with torch.no_grad():
@@ -153,13 +153,12 @@ class Jacobian:
         x, y = [], []
 
         def perturb(layer: int, hidden: Tensor) -> Tensor:
-            scale, after = (
-                self._scale(hidden) if self._hooked else self.scales[layer],
-                hidden.shape[1] - start,
-            )
+            scale = self._scale(hidden) if self._hooked else self._scales[layer]
             x.append(torch.zeros_like(hidden[:, :lag], requires_grad=True))
             y.append(hidden[:, start + lag : start + 2 * lag] / scale)
-            return hidden + torch.nn.functional.pad(scale * x[-1], (0, 0, start, after - lag))
+            return hidden + torch.nn.functional.pad(
+                scale * x[-1], (0, 0, start, hidden.shape[1] - start - lag)
+            )
 
         with sdpa_kernel(SDPBackend.MATH):
             _run_to_last_block(self._model, perturb, **inputs)

@@ -109,9 +109,7 @@ def _empty_capture(
 
 
 def _all_finite(captures: Sequence[Capture]) -> bool:
-    kept = (
-        x for capture in captures for x in (capture.hidden, capture.attention, capture.final) if x is not None
-    )
+    kept = [x for each in captures for x in (each.hidden, each.attention, each.final) if x is not None]
     return bool(torch.stack([x.sum(dtype=torch.float32) for x in kept]).isfinite().all())
 
 

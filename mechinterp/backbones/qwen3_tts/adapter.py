@@ -147,13 +147,11 @@ class Qwen3TtsBackbone(Backbone):
         self, frames: Int[Tensor, "item frame codebook"], offset: int, prompts: Sequence[Prompt]
     ) -> Float[Tensor, "item frame width"]:
         if frames.shape[1] == 1:  # while decoding, slices are much quicker than a gather for each row
-            text = torch.stack([prompt.state[min(offset, len(prompt.state) - 1)] for prompt in prompts])[
-                :, None
-            ]
+            text = [prompt.state[min(offset, len(prompt.state) - 1), None] for prompt in prompts]
         else:
             steps = offset + torch.arange(frames.shape[1], device=frames.device)
-            text = torch.stack([prompt.state[steps.clamp(max=len(prompt.state) - 1)] for prompt in prompts])
-        return self._summed(frames) + text
+            text = [prompt.state[steps.clamp(max=len(prompt.state) - 1)] for prompt in prompts]
+        return self._summed(frames) + torch.stack(text)
 
     def next_frame(
         self, hidden: Float[Tensor, "item width"], draw: Draw, prompts: Sequence[Prompt]

@@ -50,11 +50,8 @@ class Qwen3Tts(nn.Module):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         talker = config["talker_config"]
-        depth, width, text_width = (
-            talker["code_predictor_config"],
-            talker["hidden_size"],
-            talker["text_hidden_size"],
-        )
+        depth = talker["code_predictor_config"]
+        width, text_width = talker["hidden_size"], talker["text_hidden_size"]
         self.stack, self.predictor = _qwen3(talker), _qwen3(depth)
         del self.predictor.embed_tokens
         self.head = nn.Linear(width, talker["vocab_size"], bias=False)
