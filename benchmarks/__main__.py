@@ -10,7 +10,7 @@ from benchmarks import harness
 
 NAMES = """
     study generate families capture judge analyses singular_values streaming patching flow
-    commands report workers
+    commands report workers fast_paths
 """.split()  # noqa: SIM905
 ON_REQUEST = ["gpu", "faults", "judge_accuracy", "judge_levels", "demo_accuracy"]
 

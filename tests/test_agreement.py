@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mechinterp as mi
-from mechinterp.accel import agreement, attention, linear, wav2vec2
+from mechinterp.accel import agreement, attention, cache, linear, wav2vec2
 from mechinterp.engine.teacher import teacher_force
 from mechinterp.judge import ctc
 from tests import released
@@ -69,3 +69,14 @@ def test_a_wrong_fused_attention_is_not_used(llama, monkeypatch):
     with pytest.warns(UserWarning, match="without fused attention"):
         (capture,) = teacher_force(llama, takes, attention_layers=[1])
     torch.testing.assert_close(capture.attention, expected.attention)
+
+
+def test_the_in_place_cache_equals_transformers_as_it_grows_and_is_cut():
+    ours, theirs = layers = cache._InPlaceLayer(), cache.DynamicLayer()
+    for step, (keys, values) in enumerate(agreement.noise(200, 2, 3, 2, 1, 4)):
+        rows = 3 if step <= 90 else 2
+        torch.testing.assert_close(*(x.update(keys[:rows], values[:rows]) for x in layers), atol=0, rtol=0)
+        for layer in layers if step == 90 else ():
+            layer.reorder_cache(torch.tensor([2, 1]))
+            layer.crop(-5)
+    assert ours.get_seq_length() == theirs.get_seq_length() == 195

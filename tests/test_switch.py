@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mechinterp as mi
-from mechinterp.accel import attention, fused_blocks, graphs, linear, packing, slots
+from mechinterp.accel import attention, cache, fused_blocks, graphs, linear, packing, slots
 from mechinterp.accel import wav2vec2 as fast_wav2vec2
 from mechinterp.backbones import depth
 from mechinterp.engine import teacher
@@ -19,6 +19,7 @@ from tests import released, tiny
 TEXTS = ["Once upon a time", "Once upon a hill", "x"]
 ENTRANCES = [
     (slots.SlotContext, "__init__"),
+    (cache._InPlaceLayer, "__init__"),
     (packing.Packing, "__init__"),
     (fused_blocks._Fused, "__init__"),
     (depth._FrameCache, "__init__"),

@@ -1,6 +1,7 @@
 """Fast paths. Each must equal a plain twin, and `agreement.agrees` drops one that does not.
 
 slots         a cache slot for each row, so that rows can join   engine.contexts.PaddedContext
+cache         a padded batch's cache, written in place           transformers' DynamicLayer
 graphs        a step, or a frame's later codebooks, replayed     the same work, called directly
 packing       one row without padding, shared openings once      a padded batch
 fused_blocks  Llama-style blocks, with joined weights            transformers' blocks

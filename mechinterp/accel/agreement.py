@@ -44,7 +44,7 @@ def agrees(
 
 def _fault(fast: Callable[[], Tensor], expected: Tensor, tolerance: float) -> str | None:
     try:
-        if not tolerance:  # codes, for which all zeros is an answer like any other
+        if not tolerance:  # exactly, so that codes that are all zero can pass
             return None if torch.equal(fast(), expected) else "it differs"
         error = relative_error(fast(), expected)
     except torch.OutOfMemoryError:

@@ -16,11 +16,11 @@ from transformers import PreTrainedModel
 
 from mechinterp.accel import graphs
 from mechinterp.accel.attention import attending_with
+from mechinterp.accel.cache import with_spare
 from mechinterp.accel.packing import Packing
 
 # A forward pass, from the stack's arguments.
 Pass = Callable[[dict[str, Any]], Float[Tensor, "item position output"]]
-_MIN_SPARE = 64
 _PROMPT_POSITIONS = 8192  # read in one pass
 
 
@@ -45,7 +45,7 @@ class SlotContext:
         if rows <= self._slots and length <= self._capacity:
             return
         self._slots = rows
-        self._capacity = length if self._recorder else length + max(_MIN_SPARE, length // 2)
+        self._capacity = length if self._recorder else with_spare(length)
         live, filled = len(self._lengths), max(self._lengths, default=0)
         for pair in self._stores.values():
             for which, old in enumerate(pair):

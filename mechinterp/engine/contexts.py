@@ -11,6 +11,7 @@ from transformers.cache_utils import DynamicLayer
 
 from mechinterp.accel import graphs
 from mechinterp.accel.agreement import agrees
+from mechinterp.accel.cache import new_cache
 from mechinterp.accel.slots import Pass, SlotContext
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine import stock
@@ -43,7 +44,7 @@ class PaddedContext:
 
     def __init__(self, model: Backbone, whole_prompts: bool = False) -> None:
         self._model, self._whole_prompts = model, whole_prompts
-        self._cache = DynamicCache(config=model.stack.config)
+        self._cache = (DynamicCache if whole_prompts else new_cache)(config=model.stack.config)
         self._unread: stock.Inputs | None = None
 
     def _arguments(self, inputs: stock.Inputs) -> dict[str, Any]:

@@ -60,10 +60,8 @@ class CosyVoice2Backbone(Backbone):
         self._folder = folder = checkpoint_folder(source, _FILES)
         with expecting(source, "CosyVoice2"):
             self._recipe = recipe = Recipe(checkpoint_file(str(folder), "cosyvoice2.yaml"))
-            speech_tokens, self.frame_rate = (
-                recipe.get("llm", "speech_token_size"),
-                recipe.get("token_frame_rate"),
-            )
+            speech_tokens = recipe.get("llm", "speech_token_size")
+            self.frame_rate = recipe.get("token_frame_rate")
             top_p, top_k, window, share = (
                 recipe.get("llm", "sampling", key) for key in ("top_p", "top_k", "win_size", "tau_r")
             )

@@ -35,11 +35,8 @@ def reference_of(voice: Voice, folder: Path, top_hz: float) -> Reference:
     whisper = extractor(
         heard.numpy(), sampling_rate=_LISTENING_RATE, padding="longest", return_tensors="np"
     ).input_features
-    tokens = (
-        _run(folder / "speech_tokenizer_v2.onnx", whisper, np.array([whisper.shape[2]], np.int32))
-        .ravel()
-        .long()
-    )
+    lengths = np.array([whisper.shape[2]], np.int32)
+    tokens = _run(folder / "speech_tokenizer_v2.onnx", whisper, lengths).ravel().long()
     bank = kaldi_fbank(heard)
     speaker = _run(folder / "campplus.onnx", (bank - bank.mean(0))[None].numpy()).reshape(1, -1)
     mels = hifigan_mel(voice.at(SAMPLE_RATE), 1920, 480, 80, top_hz)

@@ -81,11 +81,8 @@ class Codec:
         mimi = load_strictly(
             MimiModel, str(self._folder), torch.device("cpu"), torch.float32, config=config, weights=weights
         )
-        return (
-            mimi.encode(audio[None, None], num_quantizers=self._config["encoder_valid_num_quantizers"])
-            .audio_codes[0]
-            .T
-        )
+        codebooks = self._config["encoder_valid_num_quantizers"]
+        return mimi.encode(audio[None, None], num_quantizers=codebooks).audio_codes[0].T
 
     def decode(self, codes: Int[Tensor, "frame codebook"], skip: int) -> Float[Tensor, " sample"]:
         """The audio after the first `skip` frames, in upstream's chunks."""
