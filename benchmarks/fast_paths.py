@@ -77,6 +77,7 @@ STEPS = {
     "SmolLM2, 2 x 32 frames": partial(generation, SMOL, 2, 8, (32, 32)),
     "demo, 32 x 200": partial(generation, "demo", 32, 8, (200, 200)),
 }
+SLOTS = STEPS | {"SmolLM2, 8 x 24 after 400 words": partial(generation, SMOL, 8, 0, (24, 24), 400)}
 LONG = {
     "demo, 8 x 400 frames": partial(generation, "demo", 8, 8, (400, 400), plain=True),
     "gpt2, 8 x 24 after 400 words": partial(generation, GPT2, 8, 0, (24, 24), 400, plain=True),
@@ -97,7 +98,7 @@ INFERENCE = {
 MAPS = {"gpt2, lag 4": partial(q, GPT2, 4), "SmolLM2, lag 16": partial(q, SMOL, 16)}
 # Each path's work, and the attribute and value that turn the path off.
 PATHS = {
-    "slots": (STEPS, contexts, "attends_plainly", lambda *_: False),
+    "slots": (SLOTS, contexts, "attends_plainly", lambda *_: False),
     "in-place cache": (LONG, cache, "_InPlaceLayer", cache.DynamicLayer),
     "refills": (REFILLED, CausalLmBackbone, "refills", False),
     "shared openings": (SHARED, packing, "shared_with_previous", lambda rows: [0] * len(rows)),

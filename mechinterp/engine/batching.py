@@ -23,7 +23,7 @@ def checked_text(text: str) -> str:
 
 
 def checked_prompt(model: Backbone, text: str) -> Prompt:
-    prompt = autoregressive(model).prompt_as_loaded(checked_text(text))
+    prompt = autoregressive(model).prompt(checked_text(text))
     if not len(prompt):
         raise UserError(f"The tokenizer of {model.name} makes no tokens of {text[:40]!r}.")
     if reason := past_limit(model, prompt, frames=1):

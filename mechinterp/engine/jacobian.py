@@ -26,7 +26,7 @@ from mechinterp.engine import stock
 from mechinterp.engine.batching import rows_that_fit
 from mechinterp.engine.hooks import SilentHookError, StopPassError
 from mechinterp.engine.spectrum import Spectrum, lanczos, power_iteration, solve
-from mechinterp.engine.teacher import checked_length, sequence_of, whole_pass
+from mechinterp.engine.teacher import checked_lengths, sequence_of, whole_pass
 from mechinterp.errors import UserError
 from mechinterp.method import DEFAULT, Method, method_of
 from mechinterp.switch import fast_paths_are_on
@@ -114,7 +114,7 @@ class Jacobian:
     def __init__(self, model: Backbone, take: Take) -> None:
         if len(model.blocks) < 2:
             raise UserError(f"The map needs two blocks, and {model.name} has one.")
-        length = checked_length(model, take)
+        (length,) = checked_lengths(model, [take])
         self._model, self._take, self._hooked, self._cache = model, take, model.is_hooked, DynamicCache()
         self._first = length - len(take.frames) - 1  # the position that predicts frame 0
         self._scales: list[Tensor] = []
@@ -198,7 +198,7 @@ def map_singular_values(
     The first is q. `cut` leaves out the blocks below that one. Warns if they have not converged.
     """
     method = method_of(method)
-    checked_length(model, take)
+    checked_lengths(model, [take])
     for name, value in {"anchor": anchor, "lag": lag, "top": top, "cut": cut}.items():
         if not isinstance(value, Integral):
             raise UserError(f"{name} must be a whole number, not {value!r}.")

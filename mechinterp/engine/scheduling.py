@@ -38,7 +38,9 @@ class _Queue:
         self._model, self._jobs, self._max_rows, self._hooked = model, jobs, max_rows, model.is_hooked
         self._new_batch = partial(Batch, model, sampling, hooks, way)
         self._refills = model.refills and not way.keep_shape
-        lengths = {x: len(batching.checked_prompt(model, x)) for x in dict.fromkeys(job.text for job in jobs)}
+        with model.as_loaded.restored():
+            texts = dict.fromkeys(job.text for job in jobs)
+            lengths = {text: len(batching.checked_prompt(model, text)) for text in texts}
         self._starts = [lengths[job.text] for job in jobs]
         self._ends = [min(lengths[job.text] + job.max_frames, model.max_positions or 2**62) for job in jobs]
         spans = zip(self._starts, self._ends, strict=True)

@@ -72,7 +72,12 @@ def sequence_of(
     return prompt, torch.cat([opening, fed[0]])
 
 
-def checked_length(model: Backbone, take: Take) -> int:
+def checked_lengths(model: Backbone, takes: Sequence[Take]) -> list[int]:
+    with autoregressive(model).as_loaded.restored():  # once for all, since it looks at every module
+        return [_checked_length(model, take) for take in takes]
+
+
+def _checked_length(model: Backbone, take: Take) -> int:
     prompt = batching.checked_prompt(model, checked_take(take).text)
     if reason := batching.past_limit(model, prompt, len(checked_frames(model, take))):
         raise UserError(f"Take {take.id!r} is too long for {model.name}: {reason}.")
@@ -81,7 +86,7 @@ def checked_length(model: Backbone, take: Take) -> int:
 
 def whole_pass(model: Backbone, take: Take) -> tuple[dict[str, Any], Int[Tensor, "1 position"]]:
     """The arguments of a pass over one take, and the frame that each position predicts, or -1."""
-    checked_length(model, take)
+    checked_lengths(model, [take])
     prompt, sequence = sequence_of(model, take, as_stock=True)
     frames = torch.arange(len(sequence))[None] - len(prompt) + 1
     inputs = stock.arguments(model, *stock.left_padded(model, [sequence]))
@@ -185,7 +190,7 @@ def teacher_force(
 
     A model that the user has hooked runs every block, on the takes in their order, padded on the left.
     """
-    hooked, lengths = autoregressive(model).is_hooked, [checked_length(model, take) for take in takes]
+    lengths, hooked = checked_lengths(model, takes), model.is_hooked
     layers, attention_layers = checked_layers(model, layers), checked_layers(model, attention_layers, PATTERN)
     for chosen in (layers, attention_layers):
         if len(set(chosen)) < len(chosen):
@@ -236,7 +241,7 @@ def embeddings(model: Backbone, take: Take) -> Float[Tensor, "1 position width"]
 
     With T frames, the last T + 1 positions predict them, and then the decision to stop.
     """
-    checked_length(model, take)
+    checked_lengths(model, [take])
     inputs = sequence_of(model, take, as_stock=True, end=None)[1][None]
     return inputs if inputs.is_floating_point() else model.stack.get_input_embeddings()(inputs)
 
