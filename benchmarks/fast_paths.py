@@ -18,6 +18,8 @@ from mechinterp.accel import cache, fused_blocks, linear, packing, wav2vec2
 from mechinterp.backbones.causal_lm import CausalLmBackbone
 from mechinterp.engine import contexts, jacobian, scheduling, teacher
 from mechinterp.engine.decode import Job
+from mechinterp.flow import dit
+from mechinterp.flow.settings import Architecture
 from mechinterp.judge import SMALL_JUDGE, ctc
 
 RUNS = 3
@@ -73,6 +75,27 @@ def judge():
     return ctc.CtcRecogniser(SMALL_JUDGE, "cpu")
 
 
+def flow(width, blocks, clips, frames, train=False):
+    """One pass of a random network, or one update of it."""
+    shape = Architecture(layout=tuple(range(blocks)), width=width, heads=width // 64, text_blocks=2)
+    network, x = dit.DiT(shape, 100, 100).train(train), torch.randn(clips, frames, 100)
+    valid, optimiser = torch.ones(clips, frames, dtype=torch.bool), torch.optim.AdamW(network.parameters())
+    conditions = partial(network.conditions, valid.long(), x, valid, ~valid[:, 0])
+    with torch.no_grad():
+        given = conditions()
+
+    def update():
+        with linear.trained_linear(network):
+            network(x, x[:, 0, 0], conditions()).square().mean().backward()
+        optimiser.step()
+
+    def sample():
+        with linear.fast_linear(network):
+            network(x, x[:1, 0, 0], given)
+
+    return update if train else sample
+
+
 STEPS = {
     "SmolLM2, 2 x 32 frames": partial(generation, SMOL, 2, 8, (32, 32)),
     "demo, 32 x 200": partial(generation, "demo", 32, 8, (200, 200)),
@@ -96,6 +119,8 @@ INFERENCE = {
     "capturing 4 x 100": partial(capture, SMOL, 4, 8, 100),
 }
 MAPS = {"gpt2, lag 4": partial(q, GPT2, 4), "SmolLM2, lag 16": partial(q, SMOL, 16)}
+UPDATES = {"4 x 384": partial(flow, 384, 4, 4, 330, True), "4 x 768": partial(flow, 768, 4, 2, 600, True)}
+PASSES = {"4 x 384": partial(flow, 384, 4, 2, 400), "18 x 768": partial(flow, 768, 18, 1, 900)}
 # Each path's work, and the attribute and value that turn the path off.
 PATHS = {
     "slots": (SLOTS, contexts, "attends_plainly", lambda *_: False),
@@ -107,7 +132,15 @@ PATHS = {
     "oneDNN in inference": (INFERENCE, linear, "MIN_WEIGHTS", math.inf),
     "tiled encoder": (CLIPS, wav2vec2, "is_altered", lambda _: True),
     "oneDNN for q": (MAPS, linear, "MIN_WEIGHTS", math.inf),
+    "oneDNN in training": (UPDATES, linear, "MIN_WEIGHTS", math.inf),
+    "attention by head, flow": (PASSES, dit, "_FRAMES_BY_HEAD", ()),
+    "attention by head, judge": (CLIPS, wav2vec2, "attention_by_head", lambda *x: stock_attention(*x)),
 }
+
+
+def stock_attention(query, key, value, scale):
+    mixed = torch.nn.functional.scaled_dot_product_attention(query[None], key[None], value[None], scale=scale)
+    return mixed[0].transpose(0, 1).contiguous()
 
 
 def cpu_seconds(work):
@@ -131,5 +164,6 @@ def compare(path):
 
 def main():
     torch.set_num_threads(1)
+    linear._HAS_AVX512 = True  # so that the paths that need it are timed on any processor
     for path in PATHS:
         compare(path)

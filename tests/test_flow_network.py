@@ -4,6 +4,8 @@ import torch
 from scipy.integrate import quad
 
 import mechinterp as mi
+from mechinterp.accel import linear
+from mechinterp.flow import dit
 from mechinterp.flow.dit import DiT
 from mechinterp.flow.layouts import PRESETS, layout_of
 from mechinterp.flow.sampler import Utterance, both_branches, flow_times, sample
@@ -159,3 +161,24 @@ def test_the_objective_masks_a_span_drops_conditions_and_is_zero_for_the_true_ve
     assert 0.25 <= shown.max() <= 0.3
     # Audio is kept with probability 0.8 x 0.7, and the span then leaves a frame in 3 cases of 4.
     assert (shown > 0).float().mean() == pytest.approx(0.56 * 0.75, abs=0.04)
+
+
+def test_attention_by_head_equals_the_fused_kernel(monkeypatch):
+    monkeypatch.setattr(linear, "_HAS_AVX512", True)
+    with torch.no_grad():
+        expected = sample(network(), utterances(), Euler(steps=2))
+        monkeypatch.setattr(dit, "_FRAMES_BY_HEAD", range(100))
+        torch.testing.assert_close(
+            sample(network(), utterances(), Euler(steps=2)), expected, atol=1e-4, rtol=1e-4
+        )
+
+
+def test_the_fast_linear_layers_give_torchs_own_gradients(monkeypatch):
+    monkeypatch.setattr(linear, "_HAS_AVX512", True)
+    monkeypatch.setattr(linear, "MIN_WEIGHTS", 0)
+    plain, fast = network(), network()
+    FlowLoss(plain, Training())(batch()).backward()
+    with linear.trained_linear(fast):
+        FlowLoss(fast, Training())(batch()).backward()
+    gradients = ([weight.grad for weight in made.parameters()] for made in (fast, plain))
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)

@@ -10,6 +10,7 @@ from mechinterp.accel import attention, cache, fused_blocks, graphs, linear, pac
 from mechinterp.accel import wav2vec2 as fast_wav2vec2
 from mechinterp.backbones import depth
 from mechinterp.engine import teacher
+from mechinterp.flow import dit
 from mechinterp.judge import ctc, pool
 from mechinterp.sampling import Euler
 from mechinterp.switch import fast_paths
@@ -37,6 +38,7 @@ class NoOneDnn(TorchDispatchMode):
 
 @pytest.fixture
 def assert_same_without(monkeypatch):
+    monkeypatch.setattr(linear, "_HAS_AVX512", True)
     monkeypatch.setattr(linear, "MIN_WEIGHTS", 0)
 
     def check(work, tolerance=1e-3):
@@ -72,10 +74,17 @@ def test_an_nnsight_edit(llama, assert_same_without):
     )
 
 
-def test_flow_sampling(families, assert_same_without):
+def test_flow_sampling_and_training(families, assert_same_without, monkeypatch):
+    monkeypatch.setattr(dit, "_FRAMES_BY_HEAD", range(10_000))
     flow = mi.load(families["f5"], "cpu").flow
-    utterances = [flow.utterance("abc", None, 12, 0)]
-    assert_same_without(lambda: list(flow.generate(utterances, Euler(steps=2))))
+    utterances, layer = [flow.utterance("abc", None, 12, 0)], torch.nn.Linear(8, 8)
+
+    def work():
+        with linear.trained_linear(layer), torch.enable_grad():
+            gradient = torch.autograd.grad(layer(torch.ones(2, 8)).square().sum(), layer.weight)
+        return list(flow.generate(utterances, Euler(steps=2))), gradient
+
+    assert_same_without(work)
 
 
 @pytest.mark.parametrize("norm", ["layer", "group"])
@@ -83,14 +92,13 @@ def test_flow_sampling(families, assert_same_without):
 def test_the_judge(norm, on_at_load, tmp_path, assert_same_without, monkeypatch):
     tiny.save_judge(tmp_path, feat_extract_norm=norm, do_stable_layer_norm=norm == "layer")
     with fast_paths(on_at_load):
-        judge, encoder, tiles = ctc.CtcRecogniser(str(tmp_path), "cpu"), fast_wav2vec2._TiledEncoder, []
+        judge, by_head, entered = ctc.CtcRecogniser(str(tmp_path), "cpu"), fast_wav2vec2.attention_by_head, []
     judge.extractor.return_attention_mask = norm == "layer"  # as the released ones do
-    tiled = encoder._tiled
-    monkeypatch.setattr(encoder, "_tiled", lambda *x: tiles.append(x[-1]) or tiled(*x))
+    monkeypatch.setattr(fast_wav2vec2, "attention_by_head", lambda *x: entered.append(1) or by_head(*x))
 
     def work():
         with pool.clip_mapper(judge) as each:
             return list(each(judge.posteriors, [released.voice(16_000, 1.3).astype(np.float32)]))
 
     assert_same_without(work, 5e-3)
-    assert tiles.count(fast_wav2vec2._TILE_FRAMES) == linear.onednn_applies(torch.ones(1))
+    assert len(entered) == linear.onednn_applies(torch.ones(1))

@@ -5,13 +5,14 @@ weights on every decode step. oneDNN ships in the same wheel and does the same a
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from transformers.pytorch_utils import Conv1D
 
 from mechinterp.accel.agreement import agrees, noise
@@ -22,6 +23,7 @@ from mechinterp.switch import fast_paths_are_on
 # Below this many weights, oneDNN's call overhead outweighs its faster kernel.
 MIN_WEIGHTS = 100_000
 _TYPICAL_ROWS = 16
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def onednn_applies(weight: Tensor) -> bool:
@@ -33,6 +35,11 @@ def onednn_applies(weight: Tensor) -> bool:
         and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
         and agrees(onednn_linear, "oneDNN", _onednn_trial, _plain_trial, 1e-4)
     )
+
+
+def onednn_wins_on_many_rows(x: Tensor) -> bool:
+    """Without AVX-512, MKL is as fast on large products."""
+    return _HAS_AVX512 and onednn_applies(x)
 
 
 def _onednn_trial() -> Tensor:
@@ -82,9 +89,27 @@ class _FixedLinear(torch.autograd.Function):
         return None, None, _FixedLinear.apply(ctx.weights[::-1], None, gradient)
 
 
-def _fixed_linear(weights: tuple[Tensor, Tensor], bias: Tensor | None, x: Tensor) -> Tensor:
+class _TrainedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, x)
+        return onednn_linear(weight, bias, x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+        (weight, x), rows = ctx.saved_tensors, gradient.flatten(0, -2)
+        of_weight = onednn_linear(x.flatten(0, -2).contiguous().T, None, rows.T.contiguous())
+        return (
+            of_weight,
+            rows.sum(0) if ctx.needs_input_grad[1] else None,
+            onednn_linear(weight.T, None, gradient),
+        )
+
+
+def _applied(function: Any, *arguments: Any) -> Tensor:
     """Defined here, so that `overrides` knows the stand-in for one of ours."""
-    return _FixedLinear.apply(weights, bias, x)
+    return function.apply(*arguments)
 
 
 def _large_layers(modules: Iterable[nn.Module]) -> dict[Any, Float[Tensor, "outputs inputs"]]:
@@ -122,9 +147,17 @@ def fast_linear(
 
     def forward_of(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         if grad:
-            return partial(_fixed_linear, (prepared(weight), prepared(weight.t())), bias)
+            return partial(_applied, _FixedLinear, (prepared(weight), prepared(weight.t())), bias)
         return partial(onednn_linear, prepared(weight), bias)
 
     forwards = {layer: forward_of(weight, layer.bias) for layer, weight in layers.items()}
     with replacing_forwards(forwards), torch.set_grad_enabled(grad):
         yield
+
+
+def trained_linear(module: nn.Module) -> AbstractContextManager[None]:
+    """The same with gradients for the weights too. Not for use under autocast."""
+    layers = _large_layers([module] if _HAS_AVX512 else [])
+    return replacing_forwards(
+        {layer: partial(_applied, _TrainedLinear, layers[layer], layer.bias) for layer in layers}
+    )

@@ -1,4 +1,4 @@
-"""wav2vec2's feature encoder, rearranged for a CPU. It computes the same function, in float32.
+"""A wav2vec2 model rearranged for a CPU. It computes the same function, in float32.
 
 The stock convolutions spend most of their time moving very long activations through memory. Here
 the audio goes through all of them a second at a time, and every product goes through oneDNN.
@@ -11,12 +11,21 @@ import torch
 from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from mechinterp.accel.agreement import agrees, noise
-from mechinterp.accel.linear import onednn_applies, onednn_linear, packed
+from mechinterp.accel.cpu_kernels import attention_by_head
+from mechinterp.accel.linear import onednn_applies, onednn_linear, onednn_wins_on_many_rows, packed
 from mechinterp.accel.overrides import is_altered
 
 _TILE_FRAMES = 50
+_ATTENTION = "mechinterp_one_clip"
+
+
+def _applies(x: Float[Tensor, "item ..."]) -> bool:
+    return len(x) == 1 and onednn_applies(x) and not x.requires_grad
 
 
 class _TiledEncoder:
@@ -48,8 +57,7 @@ class _TiledEncoder:
 
     def forward(self, input_values: Float[Tensor, "item sample"]) -> Float[Tensor, "item width frame"]:
         plain = partial(type(self.encoder).forward, self.encoder)
-        applies = len(input_values) == 1 and not input_values.requires_grad and onednn_applies(input_values)
-        if applies and not is_altered(self.layers.modules()):
+        if _applies(input_values) and not is_altered(self.layers.modules()):
             trial = noise(1, self.reach + 2 * self.hop)  # three frames, so that two tiles meet
             if agrees(self, "the tiled encoder", lambda: self._tiled(trial, 2), lambda: plain(trial), 1e-3):
                 return self._tiled(input_values, _TILE_FRAMES)
@@ -71,12 +79,23 @@ class _TiledEncoder:
         return torch.cat(tiles).T[None]
 
 
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **given: Any
+) -> tuple[Float[Tensor, "item frame head width"], None]:
+    if mask is not None or not (_applies(query) and onednn_wins_on_many_rows(query)):
+        return sdpa_attention_forward(module, query, key, value, mask, **given)
+    return attention_by_head(query[0], key[0], value[0], given["scaling"])[None], None
+
+
 def speed_up(model: Any) -> None:
     """Change a wav2vec2 CTC model in place. Other models stay as they are.
 
-    The encoder decides at every call, and runs as transformers' own for a batch or with fast paths off.
+    Each part decides at every call, and runs as transformers' own for a batch or with fast paths off.
     """
     stack = getattr(model, "wav2vec2", None)
     if stack is None or model.device.type != "cpu":
         return
     stack.feature_extractor.forward = _TiledEncoder(stack.feature_extractor).forward
+    AttentionInterface.register(_ATTENTION, _attention)
+    AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
+    model.config._attn_implementation = _ATTENTION

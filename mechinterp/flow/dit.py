@@ -7,10 +7,14 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mechinterp.accel.cpu_kernels import attention_by_head
+from mechinterp.accel.linear import onednn_wins_on_many_rows
 from mechinterp.flow.settings import POSITION_GROUPS, Architecture
 from mechinterp.flow.text_encoder import TextEncoder, frequencies
 
 _TIME_WIDTH, _POSITION_KERNEL = 256, 31
+# With fewer, the calls cost more than they save. With more, one head's matrix leaves the cache.
+_FRAMES_BY_HEAD = range(320, 2048)
 
 
 class Conditions(NamedTuple):
@@ -24,6 +28,24 @@ class Conditions(NamedTuple):
 
 def _modulated(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, functional.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
+
+
+def _attention(
+    query: Float[Tensor, "item head frame width"],
+    key: Tensor,
+    value: Tensor,
+    valid: Bool[Tensor, "item frame"] | None,
+) -> Float[Tensor, "item frame head width"]:
+    if (
+        torch.is_grad_enabled()
+        or query.shape[2] not in _FRAMES_BY_HEAD
+        or not onednn_wins_on_many_rows(query)
+    ):
+        mask = None if valid is None else valid[:, None, None]
+        return functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
+    lengths = [None] * len(query) if valid is None else valid.sum(1).tolist()
+    rows = zip(query, key, value, lengths, strict=True)
+    return torch.stack([attention_by_head(q, k[:, :n], v[:, :n], q.shape[2] ** -0.5) for q, k, v, n in rows])
 
 
 class Block(nn.Module):
@@ -46,9 +68,7 @@ class Block(nn.Module):
         pair, value = projected.split([2, 1], 2)
         pair = pair * given.cosines + pair.roll(pair.shape[-1] // 2, -1) * given.sines
         query, key = pair.to(value.dtype).permute(2, 0, 3, 1, 4)
-        value = value[:, :, 0].transpose(1, 2)
-        mask = None if given.valid is None else given.valid[:, None, None]
-        mixed = functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
+        mixed = _attention(query, key, value[:, :, 0].transpose(1, 2), given.valid)
         x = torch.addcmul(x, gate, self.dropout(self.attended(mixed.flatten(2))))
         wide = functional.gelu(self.up(_modulated(x, mlp_shift, mlp_scale)), approximate="tanh")
         return torch.addcmul(x, mlp_gate, self.down(self.dropout(wide)))

@@ -18,6 +18,7 @@ from accelerate.utils import InitProcessGroupKwargs, broadcast_object_list, send
 from torch import nn
 from torch.utils.data import DataLoader
 
+from mechinterp.accel.linear import trained_linear
 from mechinterp.device import pick_device, pick_dtype, seeded, steady_attention
 from mechinterp.errors import UserError
 from mechinterp.flow.dit import DiT
@@ -127,7 +128,8 @@ def _train(recipe: Recipe, folder: FlowFolder, accelerator: Accelerator) -> None
         strict=True,
     )
 
-    with progress("Training", training.updates, len(losses), shown=is_main) as advance:
+    kernels = trained_linear(network) if accelerator.mixed_precision == "no" else nullcontext()
+    with kernels, progress("Training", training.updates, len(losses), shown=is_main) as advance:
         for update in range(len(losses), training.updates):
             own = list(islice(loader, training.batches_per_update // accelerator.num_processes))
             loss = _gradients(accelerator, loss_of, own, training.seed)
