@@ -24,6 +24,7 @@ class Take:
     seed: int | None = None
     hit_cap: bool = False  # stopped by the budget, not by the model
     edit_cut_short: bool = False  # ended before the last frame that an edit asked for
+    unreached: bool = False  # ended before the first frame of all its edits
     redraws: int = 0  # steps at which repetition-aware sampling drew again
     not_finite: bool = False  # its logits became NaN or infinite, so it has no frames
     edits: Sequence[Any] = field(

@@ -27,7 +27,10 @@ def assert_conforms(name, **loading):
 
 def assert_wraps_in_transformer_lens(model):
     (take,) = mi.generate(model, TEXTS[1], max_frames=5)
-    _, cache = mi.to_transformer_lens(model).run_with_cache(mi.embeddings(model, take))
+    logits, cache = mi.to_transformer_lens(model).run_with_cache(mi.embeddings(model, take))
+    with torch.no_grad():
+        own = model.logits(model.stack(inputs_embeds=mi.embeddings(model, take))[0])
+    torch.testing.assert_close(logits, own, atol=1e-4, rtol=1e-4)
     ours = mi.activations(model, take, ["blocks.1.hook_out"])["blocks.1.hook_out"]
     torch.testing.assert_close(cache["blocks.1.hook_out"][0, -len(ours) - 1 : -1], ours, atol=1e-4, rtol=1e-4)
 

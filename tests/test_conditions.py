@@ -61,6 +61,25 @@ def test_a_condition_that_is_given_again_is_made_again_and_otherwise_kept(tmp_pa
     assert set(mi.run(tmp_path, conditions=[]).takes.condition) == {""}
 
 
+def test_an_edit_that_no_take_reaches_is_not_a_null(tmp_path):
+    late = mi.Condition(
+        "late", mi.Sampling(temperature=0), mi.steer(1, range(900, 999), np.ones(counter.WIDTH))
+    )
+    run = mi.run(out=tmp_path, conditions=[late, mi.Condition("early", edits=times(2))], **COUNTER)
+    rows = run.results["decoding"].set_index("condition")
+    assert rows.repeated_unreached.to_dict() == {"as shipped": 0, "early": 0, "late": 1}
+    assert rows.verdict["late"] == "uninformative: most repeated takes ended before the edit"
+    assert mi.score(tmp_path / "takes.csv").unreached.equals(run.takes.condition == "late")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"), [({"sampling": times(2)}, "edits="), ({"repair": 3}, "function")]
+)
+def test_a_condition_names_a_misplaced_argument(given, message):
+    with pytest.raises(mi.UserError, match=message):
+        mi.Condition("x", **given)
+
+
 def test_a_study_file_knocks_heads_out_as_python_does(demo, tiny_judge, tmp_path):
     settings = {"model": "demo", "judge": tiny_judge, "budget_s": 4, "templates": ["t1"], "counts": [2]}
     run = mi.run(out=tmp_path, conditions=["knock-out=3.0+3.2+3.3"], **COUNTER | settings)
@@ -79,6 +98,7 @@ def test_a_study_file_knocks_heads_out_as_python_does(demo, tiny_judge, tmp_path
         ({"conditions": [mi.Condition("../x")]}, "name is up to 48"),
         ({"conditions": ["greedy", mi.Condition("Greedy")]}, "same name"),
         ({"conditions": [mi.Condition("x", {"temp": 1})]}, "Unknown setting 'temp'"),
+        ({"conditions": [mi.Condition("x", edits=mi.Edit(1, range(2), max, take=0))]}, "names a take"),
         ({"conditions": [mi.Condition("x")], "shard": "1/2"}, "runs in one process"),
     ],
 )

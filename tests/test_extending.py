@@ -67,10 +67,27 @@ def test_they_reach_the_settings_the_stages_the_report_the_export_and_the_panel(
         with pytest.raises(mi.UserError, match="Did you mean 'min_k'"):
             mi.prepare(folder, pace={"mink": 2})
         pace = run.results["pace"]
+        other = mi.run(
+            out=tmp_path / "other", **settings | {"name": "b", "analyses": ["behavior", "rank"]}, counts=[2]
+        )
+        assert "pace" not in other.study.model_dump()
+        pooled = mi.panel([folder, other], bayes=False)
+        assert (pooled.tables["inside"].model.tolist(), "b: a" in pooled.summary["pace"]["verdict"]) == (
+            ["b", "text:llama"],
+            False,
+        )
 
     pd.testing.assert_frame_equal(mi.Run(folder).results["pace"], pace)
     assert cli("report", folder)[0] == 0
     assert "Install the package that adds it" in cli("analyze", folder)[2]
+
+    shutil.copytree(folder, tmp_path / "without")
+    assert (
+        "pace"
+        not in mi.run(
+            tmp_path / "without", analyses=["behavior"], sets=["core"], counts=[2], templates=["t1"]
+        ).summary
+    )
 
     with installed(tmp_path / "again"), pytest.raises(mi.UserError, match=r"\(pace\) are of other settings"):
         _ = mi.prepare(folder, pace={"min_k": 2}).results
@@ -98,7 +115,7 @@ THIEF = mi.Experiment(lambda work: mi.Result({"gaps": work.takes}, {"verdict": "
     ("name", "message"), [("FAILING", "Out of luck"), ("THIEF", "'gaps', which is another's")]
 )
 def test_one_that_fails_costs_no_other_its_results(checkpoints, tmp_path, monkeypatch, name, message):
-    monkeypatch.setitem(experiment._EXPERIMENTS, "mine", f"{__name__}:{name}")
+    monkeypatch.setitem(experiment.BUILT_IN, "mine", f"{__name__}:{name}")
     with pytest.raises(mi.UserError, match=message):
         mi.run(out=tmp_path, model=checkpoints["llama"], seeds=[0], counts=[6], analyses=["behavior", "mine"])
     assert "gap" in mi.Run(tmp_path).results["gaps"]

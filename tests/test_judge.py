@@ -195,7 +195,7 @@ def test_audit_on_own_clips(say, tmp_path, cli):
     assert status == 0
     assert "2 of 4 counted exactly" in out
     assert "never heard: elephant" in out
-    from mechinterp.tools.audit import words_missed
+    from mechinterp.runs.selection import words_missed
 
     assert words_missed(tmp_path / "out" / "vocabulary.csv") == {"elephant"}
 
@@ -256,6 +256,14 @@ def test_level_offset_and_silence_change_no_word(judge, clean, gain, offset, bef
     assert heard.duration_s == len(audio) / 16_000
     assert heard.rms == pytest.approx(np.sqrt(np.mean(given.astype(float) ** 2)))
     assert np.array_equal(audio, given)
+
+
+def test_a_loud_click_does_not_hide_quiet_speech(judge, clean):
+    audio = 0.01 * clean[0]
+    audio[50:70] = np.tile([0.9, -0.9], 10)
+    heard = hear(judge, audio, 16_000, ITEMS["wr_very_t1_k03"])
+    assert not is_degenerate(heard)
+    assert [word.word for word in heard.words].count("very") == 3
 
 
 def test_soft_speech_after_a_long_pause_is_heard_in_its_place(judge, clean):

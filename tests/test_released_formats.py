@@ -59,6 +59,7 @@ def test_it_is_analysed_reported_and_resumed_without_redoing_work(project, cli, 
     for command in commands:
         assert cli(command, "run")[0] == 0
     assert contents(project / "run", *kinds) == work
+    assert "places" in json.loads((project / "run" / "study.json").read_text())
     for name in ("gaps", "decoding", "jacobian", "jacobian_windows", "patching", "patching_doses"):
         pd.testing.assert_frame_equal(mi.Run("run").results[name][before[name].columns], before[name])
 

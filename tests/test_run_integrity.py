@@ -106,6 +106,49 @@ def test_results_do_not_outlive_their_settings(copied, change, cli):
     assert "gaps" in mi.Run(copied).results
 
 
+def test_nor_does_the_table_of_takes(copied):
+    mi.prepare(copied, seeds=[0, 1])
+    assert [path.parent.name for path in copied.rglob("takes.csv")] == ["outdated"]
+
+
+def test_saved_tables_of_two_checkpoints_with_one_label_are_not_pooled(few, tmp_path):
+    other = mi.run(out=tmp_path, **FEW | {"seeds": [1], "sampling": {"top_k": 2}, "analyses": ["behavior"]})
+    paths = [run.path / "takes.csv" for run in (few, other)]
+    for sources in (paths, map(pd.read_csv, paths), [few, paths[1]]):
+        assert mi.panel(sources, bayes=False).tables["checkpoints"].repeated_n.tolist() == [1, 1]
+
+
+def test_two_runs_of_one_checkpoint_pool_their_takes_and_neither_stands_for_both(few, tmp_path):
+    other = mi.run(out=tmp_path, **FEW | {"seeds": [1], "analyses": ["behavior", "rank"]})
+    pooled = mi.panel([few, other], bayes=False)
+    assert pooled.tables["checkpoints"].repeated_n.tolist() == [2]
+    assert "two runs of demo" in pooled.summary["rank"]["verdict"]
+    assert "capacity_gap" not in pooled.tables["inside"]
+
+
+@pytest.mark.parametrize(
+    ("sources", "message"), [([], "at least one"), (pd.DataFrame({"item_id": ["x"]}), "as a CSV")]
+)
+def test_a_panel_names_what_is_no_source(sources, message):
+    with pytest.raises(mi.UserError, match=message):
+        mi.panel(sources)
+
+
+def test_a_count_that_was_changed_to_the_papers_is_not_ignored(finished, tmp_path):
+    finished.takes.assign(exact=finished.takes.exact_a).to_csv(tmp_path / "takes.csv", index=False)
+    with pytest.raises(mi.UserError, match="do not follow from the words"):
+        mi.score(tmp_path / "takes.csv")
+
+
+def test_a_hooked_models_patching_is_not_stored_as_the_runs(copied):
+    run = mi.Run(copied)
+    with (
+        run.model.blocks[0].register_forward_hook(lambda *_: None),
+        pytest.raises(mi.UserError, match="hooks"),
+    ):
+        mi.patch_counts(run)
+
+
 def test_results_open_without_the_work_behind_them(few, copied):
     for name in ("frames", "heard", "audio", "states", "maps"):
         shutil.rmtree(copied / name)

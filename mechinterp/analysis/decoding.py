@@ -11,6 +11,7 @@ from mechinterp.stimuli import CONTROL, REPEATED
 
 _MIN_CONTROL_RATE = 0.5
 _MIN_FIRING_RATE = 0.01
+_MAX_UNREACHED = 0.5
 
 
 def _firing_rate(rows: pd.DataFrame) -> float:
@@ -22,6 +23,8 @@ def _firing_rate(rows: pd.DataFrame) -> float:
 def _verdict(row: dict, condition: str) -> str:
     if not row["control_n"] or not row["repeated_n"]:
         return "not estimated"
+    if row["repeated_unreached"] > _MAX_UNREACHED:
+        return "uninformative: most repeated takes ended before the edit"
     # A gap also closes when a setting ruins both arms.
     if row["control_exact"] / row["control_n"] < _MIN_CONTROL_RATE:
         return "uninformative: the controls collapsed"
@@ -45,6 +48,7 @@ def decoding(takes: pd.DataFrame, method: Method) -> Result:
         }
         row["repeated_firing"] = _firing_rate(rows[rows.family == REPEATED])
         row["control_firing"] = _firing_rate(rows[rows.family == CONTROL])
+        row["repeated_unreached"] = rows.unreached[rows.family == REPEATED].mean()
         table.append(row | {"verdict": _verdict(row, condition)})
     label = "{model}, {condition}: {verdict}" if takes.model.nunique() > 1 else "{condition}: {verdict}"
     verdict = "; ".join(label.format(**row) for row in table)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 import pandas as pd
 
 from mechinterp.judge.normalise import paper_words_of, words_of
+from mechinterp.judge.scoring import with_counts_of
 from mechinterp.method import Method
 from mechinterp.stimuli import CONTROL, REPEATED, set_called
 
@@ -53,10 +54,7 @@ def flagged(takes: pd.DataFrame, deaf_to: Collection[str] = ()) -> pd.DataFrame:
 
 def counted(takes: pd.DataFrame, method: Method, keep: Collection[str] | None = None) -> pd.DataFrame:
     """The flagged takes that `method` keeps, with its own `count` and `exact`. `keep` lifts exclusions."""
-    if method.ordered_scan:
-        takes = takes.assign(count=takes.count_a, exact=takes.exact_a)
-    elif "default_exact" in takes:
-        takes = takes.assign(count=takes.default_count, exact=takes.default_exact)
+    takes = with_counts_of(takes, method)
     if not method.audits_own_takes:
         takes = takes[~takes.unscorable]
     for exclusion in exclusions_of(method) if keep is None else set(EXCLUSIONS) - set(keep):

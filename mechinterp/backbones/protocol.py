@@ -142,6 +142,7 @@ class Backbone(Model):
     vocodes_hidden = False  # True if `decode` needs the stack's final states
     vocodes_stop = False  # True if those include the state that predicts the stop
     refills = False  # True if `next_frame` can serve rows that are at different frames
+    head_norm: nn.Module | None = None  # a further norm, between the stack and the head
     as_loaded: AsLoaded
 
     def __init_subclass__(cls) -> None:
@@ -209,7 +210,7 @@ class Backbone(Model):
 
     def logits(self, hidden: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows token"]:
         """Codebook 0's logits, from the stack's normalised output."""
-        return self.head(hidden)
+        return self.head(self.head_norm(hidden) if self.head_norm else hidden)
 
     def next_logits(self, hidden: Float[Tensor, "item width"]) -> Float[Tensor, "item token"]:
         """The same for a step. The head is given a position axis, as under transformers' `generate`."""

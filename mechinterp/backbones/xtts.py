@@ -80,7 +80,7 @@ class XttsBackbone(Backbone):
         self.stack.wpe = nn.Embedding.from_pretrained(
             torch.zeros(self.stack.config.n_positions, self._gpt.model_dim, device=device)
         )
-        self.head = self._gpt.mel_head
+        self.head, self.head_norm = self._gpt.mel_head, self._gpt.final_norm
         for part in (self.stack, self.head, self._gpt.final_norm):
             part.to(dtype)
         self.blocks, self.codebook_sizes = self.stack.h, (self._gpt.num_audio_tokens,)
@@ -142,9 +142,6 @@ class XttsBackbone(Backbone):
     ) -> Float[Tensor, "item frame width"]:
         places = self._gpt.mel_pos_embedding.emb.weight[offset + 1 : offset + 1 + frames.shape[1]]
         return (self._gpt.mel_embedding(frames[..., 0]) + places).to(self.dtype)
-
-    def logits(self, hidden: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows token"]:
-        return self.head(self._gpt.final_norm(hidden))
 
     def decode(
         self,

@@ -142,6 +142,7 @@ def generate_batches(
             if model.vocodes_hidden:
                 take.edits = [replace(edit, take=None) if isinstance(edit, Edit) else edit for edit in own]
             take.edit_cut_short = any(len(take.frames) < edit.frames.stop for edit in own)
+            take.unreached = len(take.frames) < min((edit.frames.start for edit in own), default=0)
         if takes:
             yield takes
         if failure:

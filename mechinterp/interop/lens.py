@@ -21,7 +21,9 @@ def to_transformer_lens(model: Backbone) -> Any:
     """
     if (kind := autoregressive(model).stack.config.model_type) == "csm":
         raise UserError(f"TransformerLens has no adapter for {kind}. Edits, mi.activations and nnsight work.")
-    stack, head = copy.deepcopy((model.stack, model.head))
+    stack, head, norm = copy.deepcopy((model.stack, model.head, model.head_norm))
+    if norm:
+        head.register_forward_pre_hook(lambda _, inputs: norm(*inputs))
     # The bridge wants a whole language model, and a speech stack need not come inside one.
     with torch.device("meta"):
         shell = AutoModelForCausalLM.from_config(stack.config)

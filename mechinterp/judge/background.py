@@ -17,6 +17,7 @@ _LONGEST_PAUSE_S, _MARGIN_S = 2.0, 0.25
 # Ordinary clips are inside both bounds, and reach the recogniser untouched.
 _MAX_OFFSET, _MIN_RMS = 0.1, 0.01
 _USUAL_RMS = 0.1
+_CLICK = 5  # times the 99th percentile. Speech stays below it, and a click must not set the level
 
 
 def _is_background(frames: Float[np.ndarray, "frame sample"]) -> Bool[np.ndarray, " frame"]:
@@ -66,11 +67,13 @@ class Foreground:
         audio = audio[kept.repeat(size)[: len(audio)]].astype(np.float32, copy=False)
         is_sound = (~background[kept]).repeat(size)[: len(audio)]
         sound = audio[is_sound]
-        offset, rms = float(sound.mean(dtype=np.float64)), float(sound.std())
+        sound = sound - (offset := float(sound.mean(dtype=np.float64)))
+        limit = _CLICK * float(np.quantile(np.abs(sound), 0.99))
+        rms = float(sound.clip(-limit, limit).std())
         if abs(offset) > _MAX_OFFSET * rms:
             audio -= offset
         if 0 < rms < _MIN_RMS:
-            audio *= _USUAL_RMS / rms
+            audio = audio.clip(-limit, limit) * (_USUAL_RMS / rms)
         return cls(audio, is_sound, np.flatnonzero(kept), size / rate)
 
     def original_time(self, seconds: float) -> float:

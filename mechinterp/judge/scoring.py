@@ -16,7 +16,7 @@ COLUMNS = """
     model architecture condition item_id family template k seed expected text transcript count
     count_a exact hit_cap duration_s take_id set variant period units judge counted_by heard
     in_order count_u exact_a degenerate audio_checked rms spectral_flatness count_b counts_disagree
-    duration_ratio outcome frames redraws
+    duration_ratio outcome frames redraws unreached checkpoint
 """.split()  # noqa: SIM905
 _DEFAULTS = ["default_count", "default_exact"]  # in a table that is scored as in the paper
 _OF_ITEM = ("family", "template", "k", "expected", "text", "set", "variant", "period")
@@ -36,6 +36,8 @@ class HeardTake(NamedTuple):
     hit_cap: bool = False
     frames: float = np.nan
     redraws: float = np.nan
+    unreached: bool = False
+    checkpoint: str = ""
     duration_ratio: float = np.nan
     min_rms: float = labels.SILENT_RMS
 
@@ -70,13 +72,18 @@ def score_takes(takes: Iterable[HeardTake], method: Method = DEFAULT) -> pd.Data
     return table[COLUMNS + [column for column in _DEFAULTS if column in table]]
 
 
-def scored_by(table: pd.DataFrame, method: Method) -> pd.DataFrame:
-    """With `count`, `exact` and all that follows from them by `method`. The other's keep their own names."""
+def with_counts_of(table: pd.DataFrame, method: Method) -> pd.DataFrame:
+    """With `count` and `exact` by `method`. The other method's keep their own names."""
     if "default_exact" in table:
         table = table.assign(count=table.default_count, exact=table.default_exact).drop(columns=_DEFAULTS)
     if method.ordered_scan:
         table = table.assign(
             default_count=table["count"], default_exact=table.exact, count=table.count_a, exact=table.exact_a
         )
-    table = labels.with_count_b(table, method)
+    return table
+
+
+def scored_by(table: pd.DataFrame, method: Method) -> pd.DataFrame:
+    """The same, with all that follows from them."""
+    table = labels.with_count_b(with_counts_of(table, method), method)
     return table.assign(outcome=labels.outcomes(table, method))

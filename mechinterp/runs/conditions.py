@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 from uuid import uuid4
 
+from pydantic import BaseModel
+
 from mechinterp.errors import UserError, unknown
 from mechinterp.stimuli import Item
 
@@ -44,9 +46,24 @@ class Condition:
     oracle_duration: bool = False
     columns: dict[str, Any] = field(default_factory=dict)  # that describe it in an experiment's own table
 
+    def __post_init__(self) -> None:
+        if isinstance(self.sampling, BaseModel):  # an mi.Sampling, of which what was given counts
+            object.__setattr__(self, "sampling", self.sampling.model_dump(exclude_unset=True))
+        if not isinstance(self.sampling, Mapping):
+            raise UserError(
+                f"The sampling of {self.name!r} must be a dict of settings. Give edits as edits=."
+            )
+        if self.repair is not None and not callable(self.repair):
+            raise UserError(f"The repair of {self.name!r} must be a function of (item, seed).")
+
     def edits_for(self, item: Item, seed: int) -> "Sequence[Intervention]":
         edits = self.edits(item, seed) if callable(self.edits) else self.edits
-        return edits if isinstance(edits, Sequence) else [edits]
+        edits = edits if isinstance(edits, Sequence) else [edits]
+        if any(getattr(edit, "take", None) is not None for edit in edits):
+            raise UserError(
+                f"An edit of {self.name!r} names a take. To edit some alone, give a function of (item, seed)."
+            )
+        return edits
 
 
 class Request(NamedTuple):

@@ -11,7 +11,7 @@ from mechinterp.method import Method
 from mechinterp.registered import imported, registry
 from mechinterp.report.sections import Section
 
-_EXPERIMENTS = {
+BUILT_IN = {
     "behavior": "mechinterp.experiments.behavior:BEHAVIOR",
     "likelihood": "mechinterp.experiments.likelihood:LIKELIHOOD",
     "rank": "mechinterp.experiments.rank:RANK",
@@ -43,7 +43,7 @@ class Experiment:
 
 def experiments(names: Iterable[str] | None = None) -> dict[str, Experiment]:
     """Those of `names` that are installed, or all."""
-    known = registry("experiments", _EXPERIMENTS)
+    known = registry("experiments", BUILT_IN)
     return {
         name: imported(name, known[name]) for name in (known if names is None else names) if name in known
     }

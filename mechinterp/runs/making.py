@@ -73,7 +73,9 @@ def _timed_words(model: Backbone, take: Take, text: str) -> list[Word]:
 
 
 def made_take(take: Take) -> MadeTake:
-    return MadeTake(take.frames.tolist(), take.hit_cap, take.redraws, take.not_finite)
+    return MadeTake(
+        take.frames.tolist(), take.hit_cap, take.redraws, take.not_finite, unreached=take.unreached
+    )
 
 
 def voiced(

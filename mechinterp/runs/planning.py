@@ -1,7 +1,7 @@
 """Resolving a study against its model: which takes fit, with what budgets, and which layers are stored."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from importlib.metadata import version
 from statistics import median
 
@@ -114,7 +114,7 @@ def _planned(study: Study, model: Model, items: list[Item]) -> Iterator[tuple[Pl
         yield PlannedItem(**vars(item), max_frames=budget), reason
 
 
-def _require_suited(model: Model, condition: Condition, text: str) -> None:
+def _require_suited(model: Model, condition: Condition, item: Item) -> None:
     offered = type(model.sampling).model_fields
     for name in (name for name in condition.sampling if name not in offered):
         raise UserError(f"{model.name} has no setting {name}. It samples by: {', '.join(offered)}.")
@@ -122,8 +122,8 @@ def _require_suited(model: Model, condition: Condition, text: str) -> None:
         raise UserError(f"{model.name} cannot be given a duration. Remove the condition {condition.name}.")
     if condition.edits or condition.repair:
         backbone = autoregressive(model)
-        if not callable(edits := condition.edits):  # one frame shows a layer or a head that the model lacks
-            api.generate(backbone, text, 0, 1, Sampling(), edits if isinstance(edits, Sequence) else [edits])
+        if not callable(condition.edits):  # one frame shows a layer or a head that the model lacks
+            api.generate(backbone, item.text, 0, 1, Sampling(), condition.edits_for(item, 0))
 
 
 def _suited(study: Study, model: Model, items: list[Item]) -> Study:
@@ -143,7 +143,7 @@ def _suited(study: Study, model: Model, items: list[Item]) -> Study:
     for condition in filter(
         None, (Condition(sampling=study.sampling), *map(study.condition, study.conditions))
     ):
-        _require_suited(model, condition, min((item.text for item in items), key=len))
+        _require_suited(model, condition, min(items, key=lambda item: len(item.text)))
     # The clip's own words can leak into a take, where they would be counted.
     said = words_of(model.voice.text) if model.voice else []
     for item in items:

@@ -45,6 +45,7 @@ class MadeTake(NamedTuple):
     words: list[Word] | None = None
     key: str | None = None  # a digest of what it is and was made from, which all further work records
     condition: str = ""  # as the settings wrote it
+    unreached: bool = False
 
     @property
     def frame_count(self) -> int:
@@ -212,6 +213,7 @@ class Run:
 
     def heard_take(self, request: Request, take: MadeTake, hearing: Hearing, judge: str = "") -> HeardTake:
         plan, by_first_rule = self.plan, hearing.clip is None  # whose counts a run keeps
+        checkpoint = self._once("checkpoint", (plan,), lambda: f"c{digest([as_json(self.maker)])[:8]}")
         about = (
             request.id,
             request.seed,
@@ -221,7 +223,7 @@ class Run:
         )
         return HeardTake(
             request.item, hearing, *about, judge, take.hit_cap, take.frame_count, take.redraws,
-            min_rms=PAPER_MIN_RMS if by_first_rule else SILENT_RMS,
+            take.unreached, checkpoint, min_rms=PAPER_MIN_RMS if by_first_rule else SILENT_RMS,
         )  # fmt: skip
 
     def scored(

@@ -9,7 +9,7 @@ from pydantic_core.core_schema import ValidationInfo
 from mechinterp.errors import UserError, unknown, validated
 from mechinterp.method import method_of
 from mechinterp.runs.conditions import Condition, as_written, is_from_python, name_of, parsed
-from mechinterp.runs.experiment import experiments
+from mechinterp.runs.experiment import BUILT_IN, experiments
 from mechinterp.sampling import KINDS
 from mechinterp.stimuli import CONTROL, CUSTOM, FAMILIES, REPEATED, set_names
 from mechinterp.store.places import label
@@ -121,7 +121,9 @@ class Study(BaseModel):
         kinds = {name: x.settings for name, x in experiments().items() if x.settings}
         for key in settings.keys() - cls.model_fields.keys() - kinds.keys():
             raise unknown("setting", key, [*cls.model_fields, *kinds])
-        tables = {name: validated(kind, settings.get(name, {}), name) for name, kind in kinds.items()}
+        # Not those of other packages that the study does not use: it must resume without them.
+        used = [*settings, *validated(cls, settings).analyses, *BUILT_IN]
+        tables = {x: validated(kind, settings.get(x, {}), x) for x, kind in kinds.items() if x in used}
         study = validated(
             cls, settings | {name: table.model_dump(mode="json") for name, table in tables.items()}
         )
@@ -157,6 +159,7 @@ class Study(BaseModel):
 
     def updated(self, **overrides: Any) -> Self:
         renamed = {"name": None} if "model" in overrides else {}
-        study = self.of(self.model_dump() | renamed | overrides)
+        gone = (self.model_extra or {}).keys() - experiments().keys()  # with their packages
+        study = self.of(self.model_dump(exclude=gone) | renamed | overrides)
         study._given |= self._given
         return study

@@ -67,7 +67,8 @@ class Workspace(Run):
         with nullcontext() if self.shard else self.folder.locked(note), self.fast_paths():
             came_between = self.require_unchanged().settings.model_dump() != self.study.model_dump()
             self._plan = self._plan and self._plan.continuing(self.folder)
-            if came_between:
+            # The first releases stored absolute paths, which writing the plan again takes out.
+            if came_between or "places" not in self.folder.read_study():
                 self.adopt(self.plan)
             try:
                 yield
@@ -77,8 +78,13 @@ class Workspace(Run):
                 raise
 
     def adopt(self, plan: Plan) -> None:
-        if self.folder.study_path.exists() and (old := Run(self.path).stored_results()).is_unrecorded:
-            old.keep_only(list(old.entries))  # the last moment at which their settings are known
+        if self.folder.study_path.exists():
+            old, new = Run(self.path), Run(self.path, plan)
+            if (results := old.stored_results()).is_unrecorded:
+                results.keep_only(list(results.entries))  # the last moment at which their settings are known
+            if any(getattr(old, x) != getattr(new, x) for x in ("requests", "maker", "method")):
+                for table in ("takes.csv", "copies.csv"):
+                    self.folder.set_aside(self.path / table)
         plan.write(self.folder)
         self._plan = plan if self._plan else None
 

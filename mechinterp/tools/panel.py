@@ -1,7 +1,8 @@
 """`panel`: statistics across checkpoints."""
 
-from collections.abc import Iterable, Mapping
-from functools import reduce
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -35,22 +36,23 @@ _PRINTED = (
 )
 
 
-def _pooled(runs: Mapping[str, Result], method: Method) -> Result:
-    """Each experiment's own pooling. Their tables named `inside` become one."""
+def _pooled(analysed: Sequence[tuple[str, Result]], method: Method) -> Result:
+    """Each experiment's own pooling, of the runs that have it. Their tables named `inside` become one."""
     pools = {name: experiment.pool for name, experiment in experiments().items() if experiment.pool}
-    runs, pooled = (
-        {name: x for name, x in runs.items() if pools.keys() & x.summary["made_from"].keys()},
-        Result(),
-    )
-    if other := [name for name, x in runs.items() if x.summary.get("method") != method.name]:
+    runs = [(name, x) for name, x in analysed if pools.keys() & x.summary["made_from"].keys()]
+    pooled, tables = Result(), []
+    if other := [name for name, x in runs if x.summary.get("method") != method.name]:
         pooled.add("inside", Result.missing(f"{other[0]} was not analysed by the {method.name} method"))
-    elif runs:
-        parts = {name: pool(runs, method) for name, pool in pools.items()}
-        for name, part in parts.items():
-            pooled.add(name, part)
-        pooled.tables["inside"] = reduce(
-            pd.merge, (x.tables["inside"] for x in parts.values() if "inside" in x.tables)
-        )
+        return pooled
+    for name, pool in pools.items():
+        having = [(label, x) for label, x in runs if name in x.summary["made_from"]]
+        if twice := [label for label, n in Counter(label for label, _ in having).items() if n > 1]:
+            pooled.add(name, Result.missing(f"two runs of {twice[0]} have it. Put their seeds in one run"))
+        elif having:
+            pooled.add(name, part := pool(dict(having), method))
+            tables += [part.tables["inside"]] if "inside" in part.tables else []
+    if tables:
+        pooled.tables["inside"] = reduce(partial(pd.merge, how="outer", on="model"), tables)
     return pooled
 
 
@@ -65,6 +67,8 @@ def panel(
     """Statistics across checkpoints, from run folders, tables of takes or folders of clips."""
     method = method_of(method)
     sources = [sources] if isinstance(sources, Source) else list(sources)
+    if not sources:
+        raise UserError("A panel needs at least one run, table of takes or folder of clips.")
     deaf_to = words_missed(Path(audit)) if audit else set()
     runs = [run for run in map(run_of, sources) if run]
     deaf_to.update(*(run.plan.deaf_to for run in runs))
@@ -78,7 +82,7 @@ def panel(
     if len(split := takes.groupby("model").architecture.nunique().loc[lambda n: n > 1]):
         raise UserError(f"The model {split.index[0]!r} is listed under several architectures.")
     require_alike(takes, method, ["model"])
-    analysed = {name_among(run, runs): result for run in runs if (result := run.result).summary}
+    analysed = [(name_among(run, runs), result) for run in runs if (result := run.result).summary]
     return pooling.panel(flagged(takes, deaf_to), method, bayes) | _pooled(analysed, method)
 
 

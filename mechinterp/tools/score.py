@@ -59,13 +59,11 @@ def _require_no_ignored_edit(row: Row, take: Any, item: Item) -> None:
                 "the heard column. Correct that column to agree with it."
             )
     elif not differs("in_order"):
-        counts = take.count, take.count_a, getattr(take, "default_count", None)
-        verdicts = take.exact, take.exact_a, getattr(take, "default_exact", None)
-        if row.integer("count", take.count) not in counts or (
-            row["exact"] and row.flag("exact") not in verdicts
-        ):
+        default = getattr(take, "default_count", take.count), getattr(take, "default_exact", take.exact)
+        count, exact = (take.count_a, take.exact_a) if "default_count" in row else default
+        if row.integer("count", count) != count or (row["exact"] and row.flag("exact") != exact):
             raise row.fault(
-                f"count and exact do not follow from the words of {item.id}, which count {take.count}. "
+                f"count and exact do not follow from the words of {item.id}, which count {count}. "
                 f"Correct its {'heard words' if take.counted_by == 'sound' else 'transcript'}, and empty "
                 "those two cells."
             )
@@ -96,6 +94,8 @@ def _transcript_take(row: Row, default_model: str, catalogue: Catalogue) -> Hear
         hit_cap=row.flag("hit_cap"),
         frames=frames,
         redraws=redraws,
+        unreached=row.flag("unreached"),
+        checkpoint=row["checkpoint"],
         duration_ratio=row.number("duration_ratio"),
     )
 

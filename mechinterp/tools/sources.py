@@ -7,13 +7,15 @@ from typing import TypeAlias
 import pandas as pd
 
 from mechinterp.errors import UserError
-from mechinterp.judge.scoring import scored_by
+from mechinterp.judge.scoring import COLUMNS, scored_by
 from mechinterp.method import Method
 from mechinterp.runs.run import Run
 from mechinterp.store.places import distinct_labels
 from mechinterp.tools.score import score_files, unnamed_model
 
 Source: TypeAlias = str | Path | Run | pd.DataFrame
+_OPTIONAL = {"unreached": False, "checkpoint": ""}
+_TEXTS = ("condition", "transcript", "heard", "judge", "variant", "checkpoint")
 
 
 def run_of(source: Source) -> Run | None:
@@ -40,8 +42,31 @@ def tables_of(
         elif isinstance(source, str | Path):
             tables.append(score_files(Path(source), labels[files[at]], judge, stimuli, method))
         else:
-            tables.append(scored_by(source, method))
-    return tables
+            tables.append(_given(source, method))
+    return _named_apart(tables)
+
+
+def _given(table: pd.DataFrame, method: Method) -> pd.DataFrame:
+    """A table of takes keeps its counts. pandas reads its empty text cells as missing."""
+    table = table.assign(**{name: table.get(name, empty) for name, empty in _OPTIONAL.items()})
+    if missing := [name for name in COLUMNS if name not in table]:
+        raise UserError(
+            f"A DataFrame must be a table of takes, and this one has no {missing[0]} column. To count "
+            "transcripts, save them as a CSV, and give its path."
+        )
+    return scored_by(table.assign(**{x: table[x].astype(object).fillna("") for x in _TEXTS}), method)
+
+
+def _named_apart(tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
+    """Tables that were saved apart may give two checkpoints one label."""
+    makers = pd.concat(table[["model", "checkpoint"]].drop_duplicates() for table in tables)
+    shared = makers[makers.checkpoint != ""].groupby("model").checkpoint.nunique().loc[lambda n: n > 1].index
+
+    def renamed(table: pd.DataFrame) -> pd.DataFrame:
+        unclear, own = table.model.isin(shared), table.model + " (" + table.checkpoint + ")"
+        return table.assign(model=table.model.mask(unclear & (table.checkpoint != ""), own))
+
+    return list(map(renamed, tables)) if len(shared) else tables
 
 
 def name_among(run: Run, runs: Iterable[Run | None]) -> str:

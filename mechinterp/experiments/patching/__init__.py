@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 
 from mechinterp.analysis.result import Result
+from mechinterp.backbones.protocol import autoregressive
+from mechinterp.errors import UserError
 from mechinterp.experiments.patching.settings import Patching
 from mechinterp.report.sections import Plot, Section
 from mechinterp.report.style import ARM_STYLES, GUIDE, Axes, figure, log_ticks, one_row_each, other_style
@@ -96,7 +98,9 @@ def _run(work: Workspace) -> Result:
 
 def patch_counts(run: Run) -> Result:
     """The whole experiment, by the run's patching settings. Its results also go into the run folder."""
-    with (work := Workspace.on(run)).working():
+    if autoregressive((work := Workspace.on(run)).model).is_hooked:
+        raise UserError("This would store a hooked model's results as the run's. Remove your hooks first.")
+    with work.working():
         return work.perform("patching")
 
 
