@@ -92,7 +92,7 @@ def _traced(model: Backbone) -> tuple[list[_Trace | None], States]:
     def keep(found: dict[str, Tensor], name: str, *given: Any) -> None:
         x = first_of(given[-1])
         if isinstance(x, Tensor) and x.shape[-1:] == (width,) and x.numel() == embeds.numel():
-            found[name] = x.reshape_as(embeds).clone()  # some blocks flatten the rows, and some add in place
+            found[name] = x.reshape(embeds.shape).clone()  # some blocks flatten rows; some add in place
 
     with ExitStack() as handles:
         for block, found in zip(model.blocks, seen, strict=True):
