@@ -33,7 +33,12 @@ def _save(path, hidden, attention):
 def ours(frames, path):
     model, take = mi.load(f"text:{SMOLLM}", "cpu"), mi.Take("t", TEXT, _inputs(frames)[0])
     model.max_positions = None  # only time and memory matter at ten times the size
-    return lambda: mi.record(model, take, path, LAYERS, LAYERS)
+
+    def run():
+        path.unlink(missing_ok=True)  # or it would add to the last timing's file
+        mi.record(model, take, path, LAYERS, LAYERS)
+
+    return run
 
 
 def bare(frames, path):
