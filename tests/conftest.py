@@ -1,3 +1,6 @@
+import hashlib
+import json
+
 import pytest
 import torch
 from huggingface_hub import constants
@@ -6,10 +9,15 @@ import mechinterp as mi
 from mechinterp.backbones import registry
 from mechinterp.judge import SMALL_JUDGE
 from mechinterp.judge.loading import load_judge
+from mechinterp.judge.records import Hearing, Word
+from mechinterp.runs import making
+from mechinterp.store import atomic
+from mechinterp.switch import fast_paths_are_on
 from tests import released, tiny
 from tests.runs import SMALL, write_study
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SLOWEST = ("recipes", "docs", "study", "workers", "faults", "patching", "statistics", "attention")
 DEVICES = [
     "cpu",
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
@@ -22,6 +30,34 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files first, so that the workers finish together."""
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOWEST)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def each_clip_heard_once(tmp_path_factory, worker_id):
+    """Many studies make the same clips, and the real recogniser is most of their time.
+
+    Its own tests, and those of `score`, do not come this way.
+    """
+    base, hear = tmp_path_factory.getbasetemp(), making.hear
+    (folder := (base if worker_id == "master" else base.parent) / "hearings").mkdir(exist_ok=True)
+
+    def remembered(judge, audio, rate, item, method):
+        if judge.name != SMALL_JUDGE:
+            return hear(judge, audio, rate, item, method)
+        key = hashlib.sha256(audio.tobytes() + repr((rate, item, method, fast_paths_are_on())).encode())
+        if not (path := folder / key.hexdigest()).exists():
+            atomic.write_text(path, json.dumps(hear(judge, audio, rate, item, method)))
+        heard = Hearing(*json.loads(path.read_text()))
+        return heard._replace(words=heard.words and [Word(*word) for word in heard.words])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(making, "hear", remembered)
         yield
 
 

@@ -73,7 +73,7 @@ def test_they_reach_the_settings_the_stages_the_report_the_export_and_the_panel(
         assert "pace" not in other.study.model_dump()
         pooled = mi.panel([folder, other], bayes=False)
         assert (pooled.tables["inside"].model.tolist(), "b: a" in pooled.summary["pace"]["verdict"]) == (
-            ["b", "text:llama"],
+            ["text:llama", "b"],
             False,
         )
 

@@ -32,7 +32,7 @@ RECIPES = {
     "period_ladder": ({}, "deficit"),
     "punctuation": ({}, "comma: "),
     "repetition_map": ({}, "heard"),
-    "shuffled_order": ({"counts": [24]}, "period 8: placebo"),
+    "shuffled_order": ({"counts": [24], "budget_s": 1}, "period 8: placebo"),
 }
 
 

@@ -122,7 +122,7 @@ def test_two_runs_of_one_checkpoint_pool_their_takes_and_neither_stands_for_both
     other = mi.run(out=tmp_path, **FEW | {"seeds": [1], "analyses": ["behavior", "rank"]})
     pooled = mi.panel([few, other], bayes=False)
     assert pooled.tables["checkpoints"].repeated_n.tolist() == [2]
-    assert "two runs of demo" in pooled.summary["rank"]["verdict"]
+    assert "two runs of demo" in pooled.summary["rank"]["reason"]
     assert "capacity_gap" not in pooled.tables["inside"]
 
 
