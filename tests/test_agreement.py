@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mechinterp as mi
-from mechinterp.accel import agreement, attention, cache, linear, wav2vec2
+from mechinterp.accel import agreement, attention, cache, depth, linear, wav2vec2
 from mechinterp.engine.teacher import teacher_force
 from mechinterp.judge import ctc
 from tests import released
@@ -69,6 +69,18 @@ def test_a_wrong_fused_attention_is_not_used(llama, monkeypatch):
     with pytest.warns(UserWarning, match="without fused attention"):
         (capture,) = teacher_force(llama, takes, attention_layers=[1])
     torch.testing.assert_close(capture.attention, expected.attention)
+
+
+@pytest.mark.parametrize("family", ["csm", "qwen3-tts"])
+def test_a_wrong_depth_loop_is_not_used(families, family, monkeypatch):
+    model = mi.load(families[family], "cpu")
+    with warnings.catch_warnings(action="error"):
+        (expected,) = mi.generate(model, "Hi.", max_frames=4)
+    agreement._verdicts.clear()
+    monkeypatch.setattr(depth._FrameCache, "update", lambda _, key, value, layer: (key, -value))
+    with pytest.warns(UserWarning, match="without the depth decoder"):
+        (take,) = mi.generate(model, "Hi.", max_frames=4)
+    assert take.frames.tolist() == expected.frames.tolist()
 
 
 def test_the_in_place_cache_equals_transformers_as_it_grows_and_is_cut():

@@ -6,9 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mechinterp as mi
-from mechinterp.accel import attention, cache, fused_blocks, graphs, linear, packing, slots
+from mechinterp.accel import attention, cache, depth, fused_blocks, graphs, linear, packing, slots
 from mechinterp.accel import wav2vec2 as fast_wav2vec2
-from mechinterp.backbones import depth
 from mechinterp.engine import teacher
 from mechinterp.flow import dit
 from mechinterp.judge import ctc, pool

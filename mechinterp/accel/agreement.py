@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}
 _verdicts: WeakKeyDictionary[Any, dict[str, bool]] = WeakKeyDictionary()
 
 

@@ -10,12 +10,11 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from mechinterp.accel.agreement import agrees
+from mechinterp.accel.agreement import TOLERANCE, agrees
 from mechinterp.switch import fast_paths_are_on
 
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float], Float[Tensor, "item head position width"]]
 _QUERY_CHUNK, _CHECKED_POSITIONS = 256, 4
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}
 _current: ContextVar[Callable] = ContextVar("attention")
 
 
@@ -79,7 +78,7 @@ def with_log_sum_exp(
 
     fusable = mask is None and value.shape[-1] == key.shape[-1] and fast_paths_are_on()
     if fusable and agrees(
-        stack, "fused attention", lambda: trial(_fused), lambda: trial(chunked), _TOLERANCE[query.dtype]
+        stack, "fused attention", lambda: trial(_fused), lambda: trial(chunked), TOLERANCE[query.dtype]
     ):
         return _fused(query, key, value, scaling)
     return chunked(query, key, value, scaling, mask)

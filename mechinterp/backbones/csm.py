@@ -8,10 +8,10 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers import CsmForConditionalGeneration, DynamicCache, GenerationConfig
 
+from mechinterp.accel.depth import DepthDecoder
 from mechinterp.backbones.causal_lm import load_tokenizer, shipped_sampling, text_tokens
-from mechinterp.backbones.depth import plain_frame, whole_frame
 from mechinterp.backbones.lookup import looked_up
-from mechinterp.backbones.protocol import Backbone, Draw, Prompt
+from mechinterp.backbones.protocol import Backbone, Draw, Prompt, whole_frame
 from mechinterp.backbones.voice import Voice
 from mechinterp.checkpoints.loading import (
     checkpoint_file,
@@ -84,15 +84,16 @@ class CsmBackbone(Backbone):
     def next_frame(
         self, hidden: Float[Tensor, "item width"], draw: Draw, prompts: Sequence[Prompt]
     ) -> tuple[Int[Tensor, "item codebook"], Tensor]:
-        frame = self._frame(hidden, draw.first(self.next_logits(hidden)), draw)
+        first = draw.first(self.next_logits(hidden))
+        frame = whole_frame(self._depth(), hidden, first, draw, self._depth_sampling)
         return frame, (frame[:, :-1] == self.stop_ids).all(1)  # upstream too leaves out the last codebook
 
-    def _frame(
-        self, hidden: Float[Tensor, "item width"], first: Int[Tensor, " item"], draw: Draw
-    ) -> Int[Tensor, "item codebook"]:
+    def _depth(self) -> DepthDecoder:
         depth = self._net.depth_decoder
 
-        def logits_of(codebook: int, ids: Int[Tensor, "item 1"], cache: DynamicCache) -> Tensor:
+        def upstream(
+            hidden: Tensor, codebook: int, ids: Int[Tensor, "item 1"], cache: DynamicCache
+        ) -> Tensor:
             opening = codebook == 1
             return depth(
                 input_ids=nn.functional.pad(ids, (1, 0)) if opening else ids,  # a place for the stack's state
@@ -102,18 +103,13 @@ class CsmBackbone(Backbone):
                 logits_to_keep=1,
             ).logits
 
-        if draw.plain:
-            return plain_frame(logits_of, first, len(self.codebook_sizes), draw, self._depth_sampling)
-        return whole_frame(
+        return DepthDecoder(
             depth.model,
-            hidden,
-            first,
             len(self.codebook_sizes),
             lambda codebook, codes: depth.model.embed_tokens(codes + codebook * depth.vocab_size),
-            lambda codebook, state: state @ depth.codebooks_head.weight[codebook - 1],
-            draw,
-            self._depth_sampling,
             depth.model.inputs_embeds_projector,
+            lambda codebook, state: state @ depth.codebooks_head.weight[codebook - 1],
+            upstream,
         )
 
     def decode(

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from mechinterp.accel.depth import DepthDecoder
 from mechinterp.accel.overrides import AsLoaded
 from mechinterp.backbones.voice import Voice
 from mechinterp.errors import UserError
@@ -59,6 +60,21 @@ class Draw(Protocol):
 
         It must do the same at every step, never read a tensor's values, and draw only with `further`.
         """
+
+
+def whole_frame(
+    depth: DepthDecoder,
+    hidden: Float[Tensor, "item width"],
+    first: Int[Tensor, " item"],
+    draw: Draw,
+    sampling: Sampling,
+) -> Int[Tensor, "item codebook"]:
+    """`first`, with the codes that a depth decoder draws after it."""
+    if draw.plain or not depth.agrees(hidden):
+        return depth.plain(partial(draw.further, sampling=sampling), hidden, first)
+    return draw.replayed(
+        lambda own, *x: depth.fast(partial(own.further, sampling=sampling), *x), hidden, first
+    )
 
 
 class Model(ABC):

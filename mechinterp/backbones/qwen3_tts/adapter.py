@@ -8,9 +8,9 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers import DynamicCache, Qwen2Tokenizer
 
-from mechinterp.backbones.depth import plain_frame, whole_frame
+from mechinterp.accel.depth import DepthDecoder
 from mechinterp.backbones.lookup import looked_up
-from mechinterp.backbones.protocol import Backbone, Draw, Prompt
+from mechinterp.backbones.protocol import Backbone, Draw, Prompt, whole_frame
 from mechinterp.backbones.qwen3_tts.codec import Codec
 from mechinterp.backbones.qwen3_tts.talker import RENAMES, Qwen3Tts
 from mechinterp.backbones.spectra import hifigan_mel
@@ -157,28 +157,27 @@ class Qwen3TtsBackbone(Backbone):
         self, hidden: Float[Tensor, "item width"], draw: Draw, prompts: Sequence[Prompt]
     ) -> tuple[Int[Tensor, "item codebook"], Tensor]:
         first = draw.first(self.next_logits(hidden).masked_fill(self._suppressed, -torch.inf))
+        return whole_frame(self._depth(), hidden, first, draw, self._depth_sampling), first == self.stop_ids
 
-        def logits_of(codebook: int, ids: Int[Tensor, "item 1"], cache: DynamicCache) -> Tensor:
-            net, x = self._net, self._tables[codebook - 1](ids)
+    def _depth(self) -> DepthDecoder:
+        net = self._net
+
+        def upstream(
+            hidden: Tensor, codebook: int, ids: Int[Tensor, "item 1"], cache: DynamicCache
+        ) -> Tensor:
+            x = self._tables[codebook - 1](ids)
             x = net.narrow(torch.cat([hidden[:, None], x], 1) if codebook == 1 else x)
             states = net.predictor(inputs_embeds=x, past_key_values=cache, use_cache=True)[0]
             return net.later_heads[codebook - 1](states)
 
-        if draw.plain:
-            frame = plain_frame(logits_of, first, len(self._tables), draw, self._depth_sampling)
-            return frame, first == self.stop_ids
-        frame = whole_frame(
-            self._net.predictor,
-            hidden,
-            first,
+        return DepthDecoder(
+            net.predictor,
             len(self._tables),
             lambda codebook, codes: self._tables[codebook](codes),
-            lambda codebook, state: self._net.later_heads[codebook - 1](state),
-            draw,
-            self._depth_sampling,
-            self._net.narrow,
+            net.narrow,
+            lambda codebook, state: net.later_heads[codebook - 1](state),
+            upstream,
         )
-        return frame, first == self.stop_ids
 
     def decode(
         self,
