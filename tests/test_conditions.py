@@ -1,5 +1,7 @@
 """Sampling, edits and repairs go one way, from a request to a scored row with a gap of its own."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -70,6 +72,15 @@ def test_an_edit_that_no_take_reaches_is_not_a_null(tmp_path):
     assert rows.repeated_unreached.to_dict() == {"as shipped": 0, "early": 0, "late": 1}
     assert rows.verdict["late"] == "uninformative: most repeated takes ended before the edit"
     assert mi.score(tmp_path / "takes.csv").unreached.equals(run.takes.condition == "late")
+
+
+@pytest.mark.parametrize(("start", "factor", "unreached"), [(7, 1, False), (8, 1, True), (5, np.inf, False)])
+def test_a_take_is_unreached_only_if_its_edit_never_ran(demo, start, factor, unreached):
+    ran = []
+    edit = mi.Edit(1, range(start, 20), lambda states, _: ran.append(1) or states * factor)
+    with warnings.catch_warnings(action="ignore"):
+        (take,) = mi.generate(demo, "The dog was very big.", max_frames=8, edits=[edit])
+    assert take.unreached == unreached == (not ran)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from transformers import AutoModelForCTC, AutoProcessor
 
 import mechinterp as mi
 from mechinterp.judge import SMALL_JUDGE, ctc
+from mechinterp.judge.background import Foreground
 from mechinterp.judge.by_sound import Alphabet, spot_words
 from mechinterp.judge.counts import count_units
 from mechinterp.judge.hearing import hear, spectral_flatness
@@ -264,6 +265,13 @@ def test_a_loud_click_does_not_hide_quiet_speech(judge, clean):
     heard = hear(judge, audio, 16_000, ITEMS["wr_very_t1_k03"])
     assert not is_degenerate(heard)
     assert [word.word for word in heard.words].count("very") == 3
+
+
+def test_a_word_in_a_minute_of_faint_noise_is_no_click(clean):
+    noise = hiss(60, 1e-3) * np.sin(np.arange(960_000, dtype="f") / 900)
+    audio = np.concatenate([word := clean[0][4000:10_000], noise])
+    kept = Foreground.of(audio, 16_000).audio[: len(word)]
+    assert np.corrcoef(kept, word)[0, 1] > 0.9999
 
 
 def test_soft_speech_after_a_long_pause_is_heard_in_its_place(judge, clean):

@@ -140,6 +140,14 @@ def test_a_count_that_was_changed_to_the_papers_is_not_ignored(finished, tmp_pat
         mi.score(tmp_path / "takes.csv")
 
 
+def test_tables_of_both_methods_may_be_stacked(finished, tmp_path):
+    both = pd.concat([finished.scored(method=name).assign(model=name) for name in ("default", "paper")])
+    both.to_csv(tmp_path / "both.csv", index=False)
+    for source in (both, tmp_path / "both.csv"):
+        gaps = mi.panel(source, bayes=False).tables["checkpoints"].gap
+        assert gaps.tolist() == [finished.summary["behavior"]["gap"]] * 2
+
+
 def test_a_hooked_models_patching_is_not_stored_as_the_runs(copied):
     run = mi.Run(copied)
     with (

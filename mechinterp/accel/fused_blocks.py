@@ -118,7 +118,7 @@ def _can_fuse(block: Any) -> bool:
     )
 
 
-def _agrees(owner: Any, block: Any) -> bool:
+def _agrees(block: Any) -> bool:
     """On noise, at random rotary angles."""
     weight = block.input_layernorm.weight
     # A small input, since the norms undo that and it would otherwise drown what the block adds.
@@ -131,7 +131,7 @@ def _agrees(owner: Any, block: Any) -> bool:
             return fused.block(x, rotary)
 
     plain = partial(block, x, position_embeddings=rotary)
-    return agrees(owner, f"a fused {type(block).__name__}", fast, plain, _TOLERANCE[weight.dtype])
+    return agrees(plain, f"a fused {type(block).__name__}", fast, plain, _TOLERANCE[weight.dtype])
 
 
 class FastSteps:
@@ -146,7 +146,7 @@ class FastSteps:
             # One block stands for the rest. A check must not fire anyone's hook.
             # The verdict is this call's alone, since a user may patch transformers' functions at any time.
             sample = next((block for block in blocks if not is_altered(block.modules())), None)
-            if sample is None or not _agrees(self, sample):
+            if sample is None or not _agrees(sample):
                 continue
             layers = [layer for block in blocks for group in _joined_layers(block) for layer in group]
             device, size = layers[0].weight.device, sum(layer.weight.nbytes for layer in layers)

@@ -142,7 +142,8 @@ def generate_batches(
             if model.vocodes_hidden:
                 take.edits = [replace(edit, take=None) if isinstance(edit, Edit) else edit for edit in own]
             take.edit_cut_short = any(len(take.frames) < edit.frames.stop for edit in own)
-            take.unreached = len(take.frames) < min((edit.frames.start for edit in own), default=0)
+            first = min((edit.frames.start for edit in own), default=-1)
+            take.unreached = not take.not_finite and len(take.frames) + (not take.hit_cap) <= first
         if takes:
             yield takes
         if failure:

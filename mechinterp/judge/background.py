@@ -18,6 +18,7 @@ _LONGEST_PAUSE_S, _MARGIN_S = 2.0, 0.25
 _MAX_OFFSET, _MIN_RMS = 0.1, 0.01
 _USUAL_RMS = 0.1
 _CLICK = 5  # times the 99th percentile. Speech stays below it, and a click must not set the level
+_LONGEST_CLICKS_S = 0.02
 
 
 def _is_background(frames: Float[np.ndarray, "frame sample"]) -> Bool[np.ndarray, " frame"]:
@@ -69,6 +70,8 @@ class Foreground:
         sound = audio[is_sound]
         sound = sound - (offset := float(sound.mean(dtype=np.float64)))
         limit = _CLICK * float(np.quantile(np.abs(sound), 0.99))
+        if np.count_nonzero(np.abs(sound) > limit) > _LONGEST_CLICKS_S * rate:  # a few words, in much noise
+            limit = np.inf
         rms = float(sound.clip(-limit, limit).std())
         if abs(offset) > _MAX_OFFSET * rms:
             audio -= offset

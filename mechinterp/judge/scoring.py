@@ -16,7 +16,7 @@ COLUMNS = """
     model architecture condition item_id family template k seed expected text transcript count
     count_a exact hit_cap duration_s take_id set variant period units judge counted_by heard
     in_order count_u exact_a degenerate audio_checked rms spectral_flatness count_b counts_disagree
-    duration_ratio outcome frames redraws unreached checkpoint
+    duration_ratio outcome frames redraws unreached maker_digest
 """.split()  # noqa: SIM905
 _DEFAULTS = ["default_count", "default_exact"]  # in a table that is scored as in the paper
 _OF_ITEM = ("family", "template", "k", "expected", "text", "set", "variant", "period")
@@ -37,7 +37,7 @@ class HeardTake(NamedTuple):
     frames: float = np.nan
     redraws: float = np.nan
     unreached: bool = False
-    checkpoint: str = ""
+    maker_digest: str = ""
     duration_ratio: float = np.nan
     min_rms: float = labels.SILENT_RMS
 
@@ -75,7 +75,9 @@ def score_takes(takes: Iterable[HeardTake], method: Method = DEFAULT) -> pd.Data
 def with_counts_of(table: pd.DataFrame, method: Method) -> pd.DataFrame:
     """With `count` and `exact` by `method`. The other method's keep their own names."""
     if "default_exact" in table:
-        table = table.assign(count=table.default_count, exact=table.default_exact).drop(columns=_DEFAULTS)
+        count = table.default_count.fillna(table["count"]).astype(int)  # tables of both may be stacked
+        exact = table.default_exact.fillna(table.exact).astype(bool)
+        table = table.assign(count=count, exact=exact).drop(columns=_DEFAULTS)
     if method.ordered_scan:
         table = table.assign(
             default_count=table["count"], default_exact=table.exact, count=table.count_a, exact=table.exact_a

@@ -213,7 +213,7 @@ class Run:
 
     def heard_take(self, request: Request, take: MadeTake, hearing: Hearing, judge: str = "") -> HeardTake:
         plan, by_first_rule = self.plan, hearing.clip is None  # whose counts a run keeps
-        checkpoint = self._once("checkpoint", (plan,), lambda: f"c{digest([as_json(self.maker)])[:8]}")
+        maker = self._once("maker", (plan,), lambda: f"c{digest([as_json(self.maker)])[:8]}")
         about = (
             request.id,
             request.seed,
@@ -223,7 +223,7 @@ class Run:
         )
         return HeardTake(
             request.item, hearing, *about, judge, take.hit_cap, take.frame_count, take.redraws,
-            take.unreached, checkpoint, min_rms=PAPER_MIN_RMS if by_first_rule else SILENT_RMS,
+            take.unreached, maker, min_rms=PAPER_MIN_RMS if by_first_rule else SILENT_RMS,
         )  # fmt: skip
 
     def scored(

@@ -60,7 +60,7 @@ def _require_no_ignored_edit(row: Row, take: Any, item: Item) -> None:
             )
     elif not differs("in_order"):
         default = getattr(take, "default_count", take.count), getattr(take, "default_exact", take.exact)
-        count, exact = (take.count_a, take.exact_a) if "default_count" in row else default
+        count, exact = (take.count_a, take.exact_a) if row["default_count"] else default
         if row.integer("count", count) != count or (row["exact"] and row.flag("exact") != exact):
             raise row.fault(
                 f"count and exact do not follow from the words of {item.id}, which count {count}. "
@@ -95,7 +95,7 @@ def _transcript_take(row: Row, default_model: str, catalogue: Catalogue) -> Hear
         frames=frames,
         redraws=redraws,
         unreached=row.flag("unreached"),
-        checkpoint=row["checkpoint"],
+        maker_digest=row["maker_digest"],
         duration_ratio=row.number("duration_ratio"),
     )
 

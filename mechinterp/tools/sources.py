@@ -14,8 +14,8 @@ from mechinterp.store.places import distinct_labels
 from mechinterp.tools.score import score_files, unnamed_model
 
 Source: TypeAlias = str | Path | Run | pd.DataFrame
-_OPTIONAL = {"unreached": False, "checkpoint": ""}
-_TEXTS = ("condition", "transcript", "heard", "judge", "variant", "checkpoint")
+_TEXTS = ("condition", "transcript", "heard", "judge", "variant", "maker_digest")
+_OPTIONAL = {"unreached": False} | dict.fromkeys(_TEXTS, "")
 
 
 def run_of(source: Source) -> Run | None:
@@ -59,12 +59,14 @@ def _given(table: pd.DataFrame, method: Method) -> pd.DataFrame:
 
 def _named_apart(tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
     """Tables that were saved apart may give two checkpoints one label."""
-    makers = pd.concat(table[["model", "checkpoint"]].drop_duplicates() for table in tables)
-    shared = makers[makers.checkpoint != ""].groupby("model").checkpoint.nunique().loc[lambda n: n > 1].index
+    makers = pd.concat(table[["model", "maker_digest"]].drop_duplicates() for table in tables)
+    shared = (
+        makers[makers.maker_digest != ""].groupby("model").maker_digest.nunique().loc[lambda n: n > 1].index
+    )
 
     def renamed(table: pd.DataFrame) -> pd.DataFrame:
-        unclear, own = table.model.isin(shared), table.model + " (" + table.checkpoint + ")"
-        return table.assign(model=table.model.mask(unclear & (table.checkpoint != ""), own))
+        unclear, own = table.model.isin(shared), table.model + " (" + table.maker_digest + ")"
+        return table.assign(model=table.model.mask(unclear & (table.maker_digest != ""), own))
 
     return list(map(renamed, tables)) if len(shared) else tables
 
