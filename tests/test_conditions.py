@@ -1,12 +1,12 @@
 """Sampling, edits and repairs go one way, from a request to a scored row with a gap of its own."""
 
-import warnings
-
 import numpy as np
 import pytest
 
 import mechinterp as mi
 from mechinterp.engine.control import opening_with
+from mechinterp.engine.decode import Job
+from mechinterp.engine.scheduling import generate_batches
 from mechinterp.runs import run as reading
 from tests import counter
 from tests.runs import work_files
@@ -78,9 +78,8 @@ def test_an_edit_that_no_take_reaches_is_not_a_null(tmp_path):
 def test_a_take_is_unreached_only_if_its_edit_never_ran(demo, start, factor, unreached):
     ran = []
     edit = mi.Edit(1, range(start, 20), lambda states, _: ran.append(1) or states * factor)
-    with warnings.catch_warnings(action="ignore"):
-        (take,) = mi.generate(demo, "The dog was very big.", max_frames=8, edits=[edit])
-    assert take.unreached == unreached == (not ran)
+    (batch,) = generate_batches(demo, [Job("t", "The dog was very big.", 0, 8)], demo.sampling, [edit])
+    assert batch[0].unreached == unreached == (not ran)
 
 
 @pytest.mark.parametrize(

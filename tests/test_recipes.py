@@ -12,6 +12,7 @@ from mechinterp.runs.settings import Study
 ROOT = Path(__file__).parents[1]
 SMALL = {"seeds": [0], "templates": ["t3"], "counts": [16]}
 RECEIVERS = {"templates": ["t1", "t3"], "counts": [4], "seeds": [0]}
+BRIEF = {"budget_s": 1, "out": "brief"}  # for large sets, whose analyses have tests of their own
 # Each recipe's narrowing, and something that it must print.
 RECIPES = {
     "attention": ({}, "largest_share"),
@@ -29,10 +30,10 @@ RECIPES = {
     "judges": ({}, "whisper-tiny"),
     "likelihood": ({}, "difference"),
     "panel": ({"counts": [2, 3, 16]}, "demo-twin"),
-    "period_ladder": ({}, "deficit"),
-    "punctuation": ({}, "comma: "),
+    "period_ladder": (BRIEF, "deficit"),
+    "punctuation": (BRIEF, "comma: "),
     "repetition_map": ({}, "heard"),
-    "shuffled_order": ({"counts": [24], "budget_s": 1}, "period 8: placebo"),
+    "shuffled_order": (BRIEF | {"counts": [24]}, "period 8: placebo"),
 }
 
 
