@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import cache
-from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import Any
 
@@ -11,6 +10,8 @@ from mechinterp.errors import UserError
 
 @cache
 def _outside(group: str) -> dict[str, str]:
+    from importlib.metadata import entry_points  # here, so that --help need not load it
+
     return {entry.name: f"{entry.module}:{entry.attr}" for entry in entry_points(group=f"mechinterp.{group}")}
 
 

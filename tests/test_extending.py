@@ -2,6 +2,8 @@
 
 import io
 import shutil
+import subprocess
+import sys
 import tomllib
 from contextlib import contextmanager
 from pathlib import Path
@@ -91,6 +93,15 @@ def test_they_reach_the_settings_the_stages_the_report_the_export_and_the_panel(
 
     with installed(tmp_path / "again"), pytest.raises(mi.UserError, match=r"\(pace\) are of other settings"):
         _ = mi.prepare(folder, pace={"min_k": 2}).results
+
+
+def test_the_registry_loads_no_slow_library():
+    code = "import sys, mechinterp.runs.experiment as x; x.experiments(); print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert "mechinterp.experiments.patching" in loaded
+    assert not {"torch", "transformers", "matplotlib", "scipy.stats"} & set(loaded)
 
 
 def test_the_manual_shows_that_package():

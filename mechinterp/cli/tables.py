@@ -11,7 +11,6 @@ import mechinterp as mi
 from mechinterp.cli.options import Device, Json, Judge, Method, NoFastPaths, Sets, Stimuli, TablesOut
 from mechinterp.judge import DEFAULT_JUDGE
 from mechinterp.store.listing import is_litter
-from mechinterp.store.places import label
 from mechinterp.store.tables import as_csv, rows_as_csv
 
 if TYPE_CHECKING:
@@ -123,6 +122,7 @@ def audit(
     _print(result, audit_text(result), as_json)
     if out:
         from mechinterp.report.folder import write_results
+        from mechinterp.store.places import label
 
         speech = ", ".join(map(label, [clips] if clips else voice or VOICES))
         write_results(

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 from uuid import uuid4
 
-from pydantic import BaseModel
-
 from mechinterp.errors import UserError, unknown
 from mechinterp.stimuli import Item
 
@@ -47,7 +45,7 @@ class Condition:
     columns: dict[str, Any] = field(default_factory=dict)  # that describe it in an experiment's own table
 
     def __post_init__(self) -> None:
-        if isinstance(self.sampling, BaseModel):  # an mi.Sampling, of which what was given counts
+        if hasattr(self.sampling, "model_dump"):  # an mi.Sampling; `score` must not wait for pydantic
             object.__setattr__(self, "sampling", self.sampling.model_dump(exclude_unset=True))
         if not isinstance(self.sampling, Mapping):
             raise UserError(

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import wilcoxon
 
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.selection import baseline, word_arms
@@ -97,6 +96,8 @@ def _geometric_mean(pairs: pd.DataFrame, column: str) -> tuple[Estimate, float]:
 def _cell(pairs: pd.DataFrame, method: Method) -> dict[str, Any]:
     """The paper compares medians by their difference; our default, geometric means by their ratio."""
     if method.medians:
+        from scipy.stats import wilcoxon  # half a second to load, and every run imports this file
+
         differences = pairs.repeated - pairs.control
         repeated, control, paired = (
             intervals.bootstrap_median(x, _DRAWS) for x in (pairs.repeated, pairs.control, differences)

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from mechinterp.analysis.result import Result
-from mechinterp.backbones.protocol import autoregressive
 from mechinterp.errors import UserError
 from mechinterp.experiments.patching.settings import Patching
 from mechinterp.report.sections import Plot, Section
@@ -98,6 +97,8 @@ def _run(work: Workspace) -> Result:
 
 def patch_counts(run: Run) -> Result:
     """The whole experiment, by the run's patching settings. Its results also go into the run folder."""
+    from mechinterp.backbones.protocol import autoregressive  # with torch
+
     if autoregressive((work := Workspace.on(run)).model).is_hooked:
         raise UserError("This would store a hooked model's results as the run's. Remove your hooks first.")
     with work.working():
