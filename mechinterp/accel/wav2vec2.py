@@ -24,8 +24,8 @@ _TILE_FRAMES = 50
 _ATTENTION = "mechinterp_one_clip"
 
 
-def _applies(x: Float[Tensor, "item ..."]) -> bool:
-    return len(x) == 1 and onednn_applies(x) and not x.requires_grad
+def _is_one_clip(x: Float[Tensor, "item ..."]) -> bool:
+    return len(x) == 1 and not x.requires_grad
 
 
 class _TiledEncoder:
@@ -57,7 +57,11 @@ class _TiledEncoder:
 
     def forward(self, input_values: Float[Tensor, "item sample"]) -> Float[Tensor, "item width frame"]:
         plain = partial(type(self.encoder).forward, self.encoder)
-        if _applies(input_values) and not is_altered(self.layers.modules()):
+        if (
+            _is_one_clip(input_values)
+            and onednn_applies(input_values)
+            and not is_altered(self.layers.modules())
+        ):
             trial = noise(1, self.reach + 2 * self.hop)  # three frames, so that two tiles meet
             if agrees(self, "the tiled encoder", lambda: self._tiled(trial, 2), lambda: plain(trial), 1e-3):
                 return self._tiled(input_values, _TILE_FRAMES)
@@ -82,7 +86,7 @@ class _TiledEncoder:
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **given: Any
 ) -> tuple[Float[Tensor, "item frame head width"], None]:
-    if mask is not None or not (_applies(query) and onednn_wins_on_many_rows(query)):
+    if mask is not None or not (_is_one_clip(query) and onednn_wins_on_many_rows(query)):
         return sdpa_attention_forward(module, query, key, value, mask, **given)
     return attention_by_head(query[0], key[0], value[0], given["scaling"])[None], None
 

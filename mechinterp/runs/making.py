@@ -35,6 +35,11 @@ class Clip(NamedTuple):
     take: str | None = None  # the key of the take that it voices
 
 
+def sampling_of(work: Workspace, condition: Condition) -> Any:
+    """The run's sampling with the condition's changes, of whatever kind the model takes."""
+    return work.model.sampling.updated(**work.plan.sampling | dict(condition.sampling))
+
+
 def job_of(work: Workspace, request: Request, condition: Condition) -> Job:
     model, (item, seed, _) = autoregressive(work.model), request
     with model.as_loaded.restored():
@@ -53,15 +58,13 @@ def generate(
     shared = all(list(map(id, each)) == list(map(id, own[0])) for each in own)
     by_row: Iterable = [(None, own[0])] if shared else enumerate(own)
     edits = [replace(x, take=row) if isinstance(x, Edit) else x for row, each in by_row for x in each]
-    sampling = model.sampling.updated(**work.plan.sampling | dict(orders[0][1].sampling))
     jobs = [job_of(work, *order) for order in orders]
     how.setdefault("batch_size", work.study.batch_size)
-    return generate_batches(model, jobs, sampling, edits, **how)
+    return generate_batches(model, jobs, sampling_of(work, orders[0][1]), edits, **how)
 
 
 def _timed_words(model: Backbone, take: Take, text: str) -> list[Word]:
-    with model.as_loaded.restored():
-        frames, prompt = checked_frames(model, take), model.prompt(take.text)
+    frames, prompt = checked_frames(model, take), model.prompt_as_loaded(take.text)
     ends = np.maximum.accumulate(
         [len(model.decode(frames[: i + 1], prompt)) for i in range(len(frames))] or [0]
     )

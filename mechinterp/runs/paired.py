@@ -71,8 +71,7 @@ class PairedTakes:
             for x in conditions
         )
         budget = making.job_of(self.work, request, baseline).max_frames
-        with self.model.as_loaded.restored():
-            size = batching.decoding_bytes(self.model, len(self.model.prompt(item.text)), budget)
+        size = batching.decoding_bytes(self.model, len(self.model.prompt_as_loaded(item.text)), budget)
         step = max(
             1, min(self.work.study.batch_size or _ROWS_AT_ONCE, batching.rows_that_fit(self.model, size) - 2)
         )

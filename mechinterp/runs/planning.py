@@ -47,7 +47,7 @@ def frame_budget(study: Study, model: Backbone, item: Item, prompt: Prompt) -> i
 
 
 def _layers(study: Study, model: Backbone) -> dict[str, list[int]]:
-    config, depth = model.stack.config.get_text_config(), len(model.blocks)
+    config, depth = model.stack_config, len(model.blocks)
     layers, attention = study.layers, study.attention_layers
     if layers is None:
         stride = math.ceil(depth * config.hidden_size / _MAX_STORED_WIDTH)

@@ -124,6 +124,11 @@ class Run:
         plan = self.plan
         return self._once("items", (plan,), lambda: {name: plan.items[name].item for name in plan.selected})
 
+    @property
+    def own_items(self) -> list[Item]:
+        """Those of main sets other than the core, such as a stimulus file's."""
+        return [item for item in self.items.values() if item.set != "core" and set_called(item.set).main]
+
     def _requests_for(self, items: Iterable[Item]) -> dict[str, Request]:
         plan, items = self.plan, list(items)
         arms = [item for item in items if set_called(item.set).main and item.family in (REPEATED, CONTROL)]
@@ -259,8 +264,9 @@ class Run:
     def copies(self) -> pd.DataFrame:
         """Each unit counted in each take, numbered from 1, with its times and frames."""
         takes, timed, rows = self.scored(finished_only=True), self.heard() if self.speaks else self.made(), []
+        requests = self.requests
         for take_id in takes.take_id[~takes.degenerate] if len(takes) else ():
-            units = set(self.requests[take_id].item.counted_words)
+            units = set(requests[take_id].item.counted_words)
             words = [word for word in timed[take_id].words or () if word[0] in units]
             rows += [(take_id, copy, *word) for copy, word in enumerate(words, 1)]
         table = pd.DataFrame(rows, columns=["take_id", "copy", "word", "start_s", "end_s"])
@@ -282,9 +288,7 @@ class Run:
             [label(x) if isinstance(x, str) else x for x in own],
         ]
         if entry.apart:
-            texts = [
-                item.text for item in self.items.values() if item.set != "core" and set_called(item.set).main
-            ]
+            texts = [item.text for item in self.own_items]
             return {"settings": digest([as_json([settings, judges[:1], texts])])}
         basis = {"settings": digest([as_json([settings, judges, plan.deaf_to, dict(plan.capture)]), *wanted])}
         if wanted.keys() <= (made := self.made()).keys():

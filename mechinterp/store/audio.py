@@ -18,6 +18,7 @@ from mechinterp.errors import UserError
 from mechinterp.store import audio_parts as parts
 from mechinterp.store.atomic import write_bytes
 from mechinterp.store.audio_parts import CUT_OFF, JOINED, PLACEHOLDER_BYTES, Fault, bytes_at
+from mechinterp.store.listing import visible
 
 if TYPE_CHECKING:
     import av
@@ -34,6 +35,10 @@ _OPTIONS = {
     # Or it searches a WAV's samples for a compressed stream, which is slow and can find one by chance.
     "max_probe_packets": "1",
 }
+
+
+def clips_in(folder: Path) -> list[Path]:
+    return [path for path in visible(folder) if path.suffix.lower() in SUFFIXES]
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from mechinterp.report.style import GUIDE, Axes, figure, log_ticks, other_style
 from mechinterp.runs import selection
 from mechinterp.stimuli import CONTROL, REPEATED, Item
 from mechinterp.stimuli.item import Carrier
-from mechinterp.store.listing import composed, visible
+from mechinterp.store.listing import composed
 from mechinterp.store.places import distinct_labels
 
 if TYPE_CHECKING:
@@ -118,9 +118,9 @@ def vocabulary_audit(
 def _clip_voice(folder: Path) -> tuple[Callable[[str], Audio], list[str]]:
     from scipy.signal import resample_poly
 
-    from mechinterp.store.audio import SUFFIXES, read_clip
+    from mechinterp.store.audio import clips_in, read_clip
 
-    paths = [path for path in visible(folder) if path.suffix.lower() in SUFFIXES]
+    paths = clips_in(folder)
     if not paths:
         raise UserError(f"{folder} holds no clips. Each should be one word, named after it: very.wav.")
     read = {composed(path.stem).lower(): read_clip(path) for path in paths}

@@ -20,6 +20,7 @@ from mechinterp.report.style import GUIDE, Axes, figure, one_row_each, other_sty
 from mechinterp.report.terminal import result_text
 from mechinterp.report.wording import cell, estimate
 from mechinterp.runs.experiment import experiments, sections
+from mechinterp.runs.run import Run
 from mechinterp.runs.selection import words_missed
 from mechinterp.store.places import distinct_labels
 from mechinterp.tools.sources import Source, name_among, require_alike, run_of, tables_of
@@ -70,7 +71,8 @@ def panel(
     if not sources:
         raise UserError("A panel needs at least one run, table of takes or folder of clips.")
     deaf_to = words_missed(Path(audit)) if audit else set()
-    runs = [run for run in map(run_of, sources) if run]
+    sources = [run_of(source) or source for source in sources]  # so that each run is read once
+    runs = [source for source in sources if isinstance(source, Run)]
     deaf_to.update(*(run.plan.deaf_to for run in runs))
     takes = pd.concat(tables_of(sources, judge, stimuli, method), ignore_index=True)
     if len(twice := takes[takes.duplicated(["model", "condition", "item_id", "seed"])]):

@@ -133,9 +133,9 @@ def _item_of_clip(path: Path, ids: set[str]) -> tuple[str, str, str]:
 
 
 def _clip_takes(folder: Path, model: str, catalogue: Catalogue) -> dict[Path, HeardTake]:
-    from mechinterp.store.audio import SUFFIXES, clip_seconds
+    from mechinterp.store.audio import SUFFIXES, clip_seconds, clips_in
 
-    paths = [path for path in visible(folder) if path.suffix.lower() in SUFFIXES]
+    paths = clips_in(folder)
     if not paths:
         raise UserError(f"{folder} holds no clips ({', '.join(SUFFIXES)}).")
     ids, stems = set(catalogue), Counter(path.stem.lower() for path in paths)

@@ -91,7 +91,7 @@ def require_alike(takes: pd.DataFrame, method: Method, one_judge_by: list[str]) 
         )
     heard = takes[~takes.degenerate]
     for _, rows in heard.groupby(one_judge_by) if one_judge_by else [(None, heard)]:
-        if len(judged := rows[rows.judge.fillna("") != ""].drop_duplicates("judge")) > 1:
+        if len(judged := rows[rows.judge != ""].drop_duplicates("judge")) > 1:
             first, second, *_ = judged.itertuples()
             raise UserError(
                 f"Takes of {first.model} were judged by {first.judge}, and takes of {second.model} by "

@@ -21,7 +21,7 @@ from mechinterp.experiments.patching.verdict import CROSS_K, SELF
 from mechinterp.runs.conditions import Condition
 from mechinterp.runs.paired import PairedTakes
 from mechinterp.runs.run import Run
-from mechinterp.stimuli import CONTROL, REPEATED, Item, items_of, set_called
+from mechinterp.stimuli import CONTROL, REPEATED, Item, items_of
 
 _WINDOW_S, _TEXT_WINDOW = 2.56, 16
 _LOW_K, _MIDDLE_K, _HIGH_K = 8, 16, 32
@@ -30,13 +30,9 @@ _PAPER_UNRELATED = [("s1", 16), ("s4", 8), ("s1", 8)]  # for the receivers' temp
 Directions = Float[np.ndarray, "rank width"]
 
 
-def own_items(run: Run) -> list[Item]:
-    return [item for item in run.items.values() if item.set != "core" and set_called(item.set).main]
-
-
 def patchable_items(run: Run) -> list[Item]:
     """Core items, whether or not the study chose them, and the study's own."""
-    return [*items_of("core"), *own_items(run)]
+    return [*items_of("core"), *run.own_items]
 
 
 def item_among(items: Sequence[Item], family: str, template: str, k: int) -> Item:

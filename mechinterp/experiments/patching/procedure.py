@@ -6,7 +6,7 @@ from collections.abc import Callable
 import pandas as pd
 
 from mechinterp.analysis.result import Result
-from mechinterp.experiments.patching.design import Design, own_items
+from mechinterp.experiments.patching.design import Design
 from mechinterp.experiments.patching.verdict import patch_verdict
 from mechinterp.progress import note, progress
 from mechinterp.runs.conditions import Condition
@@ -64,7 +64,7 @@ def patch_and_judge(work: Workspace) -> Result:
         *(item.id for item in design.items(REPEATED)),
     ]
     about += [
-        *(item.text for item in own_items(work)),
+        *(item.text for item in work.own_items),
         *([str(work.study.budget_s)] if work.study.budget_s else []),
     ]
     parts = {"Positive control": design.control_conditions, "Patching": design.main_conditions}

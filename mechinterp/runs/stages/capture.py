@@ -33,11 +33,10 @@ def _stored_ids(work: Workspace) -> set[str]:
 
 def _bytes_of(work: Workspace, take: Take) -> int:
     model, chosen = autoregressive(work.model), work.plan.capture
-    config = model.stack.config.get_text_config()
+    config = model.stack_config
     size = len(chosen.layers) * config.hidden_size * model.dtype.itemsize
     if chosen.attention_layers:
-        with model.as_loaded.restored():
-            columns = len(model.prompt(take.text).text_positions)
+        columns = len(model.prompt_as_loaded(take.text).text_positions)
         size += len(chosen.attention_layers) * config.num_attention_heads * columns * 4
     return len(take.frames) * (size + 4 * config.hidden_size * work.method.final_norm)
 

@@ -48,8 +48,7 @@ def _spoken(
         Line(x.item.text, x.seed, items[x.item.id].oracle_s if condition.oracle_duration else None)
         for x in requests
     ]
-    sampling = model.sampling.updated(**work.plan.sampling | dict(condition.sampling))
-    for clips in model.speak(lines, sampling, work.study.batch_size):
+    for clips in model.speak(lines, making.sampling_of(work, condition), work.study.batch_size):
         work.require_unchanged()
         for place, audio in clips.items():
             write_clip(work.folder.clip(requests[place].id), audio, model.sample_rate)
