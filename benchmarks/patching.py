@@ -9,7 +9,7 @@ import mechinterp as mi
 from benchmarks.generate import sampled_like
 from benchmarks.harness import SMOLLM, against, agree, at_most, command, in_all, measured, say
 from benchmarks.judge import transcribed
-from mechinterp.engine.hooks import Sites
+from mechinterp.engine.sites import Sites
 from mechinterp.experiments.patching.design import Design
 from mechinterp.judge.hearing import hear
 from mechinterp.runs.paired import PairedTakes
@@ -23,7 +23,7 @@ def hooked_generate(model, item, condition, length, **options):
     def hook(edit, output):
         steps.append(frame := len(steps))
         if frame in edit.frames:
-            output[:, -1] = edit.change(output[:, -1], Sites(torch.tensor([0]), torch.tensor([frame])))
+            output[:, -1] = edit.change(output[:, -1], Sites(*torch.tensor([[0], [frame], [-1]])))
 
     handles = [
         model.blocks[e.layer].register_forward_hook(lambda _, __, out, e=e: hook(e, out))

@@ -1,11 +1,45 @@
 """What every autoregressive family must do. The extras' tests use it too."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
 import mechinterp as mi
 from mechinterp.engine.conformance import conformance
 from tests.released import TEXTS
+
+
+def assert_edits_reach_attention(model, texts):
+    """Each place, on the text and on frames: a generated batch has the states of each take read alone."""
+    last = len(model.blocks) - 1
+
+    def states_under(edits, run):
+        seen = {}
+
+        def keep(states, sites):
+            seen.update(
+                zip(zip(sites.takes.tolist(), sites.frames.tolist(), strict=True), states, strict=True)
+            )
+            return states
+
+        return run([*edits, mi.Edit(last, mi.ALL_FRAMES, keep)]), seen
+
+    def change(states, sites):
+        return states * (1.5 + torch.arange(states.shape[-1], device=states.device).cos())
+
+    for places in (["v", "rot_q", "rot_k"], ["q", "k", "attn_scores", "pattern"]):
+        wheres = mi.characters(2), range(1, 4)
+        edits = [mi.Edit(f"blocks.0.attn.hook_{x}", where, change) for x in places for where in wheres]
+        takes, generated = states_under(edits, lambda x: mi.generate(model, texts, max_frames=6, edits=x))
+        for row, take in enumerate(takes):
+            (_, forced), (_, plain) = (
+                states_under(own, partial(mi.logits, model, take, stop=not take.hit_cap))
+                for own in (edits, [])
+            )
+            for (_, frame), state in forced.items():
+                torch.testing.assert_close(generated[row, frame], state, atol=2e-4, rtol=2e-4)
+            assert max((forced[key] - plain[key]).abs().max() for key in forced) > 1e-3
 
 
 def assert_conforms(name, **loading):
@@ -20,6 +54,7 @@ def assert_conforms(name, **loading):
         assert np.array_equal(
             mi.generate(model, take.text, seeds=1, max_frames=budget)[0].frames, take.frames
         )
+    assert_edits_reach_attention(model, TEXTS)
     spans = model.prompt(TEXTS[1]).text_spans
     assert "".join(TEXTS[1][start:end] for start, end in spans) == TEXTS[1]
     return model

@@ -26,7 +26,7 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS)
 def test_a_wrong_take_or_model_is_named(llama, call):
     for model, take, message in [
-        (llama, [TAKE], "one mi.Take, not a list"),
+        (llama, [[TAKE]], "one mi.Take, not a list"),
         (llama, "abc", "one mi.Take, not a str"),
         (llama, mi.Take("t", "abc", [1, 300]), "outside 0 to 299: 300, in frame 1"),
         (llama, mi.Take("t", "abc", [-1, 3]), "outside 0 to 299: -1"),

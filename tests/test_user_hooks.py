@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 import mechinterp as mi
-from mechinterp.engine import batching, teacher
+from mechinterp.engine import batching
 from mechinterp.engine.conformance import conformance
 
 TEXTS = ["very big.", "The dog was very very very big.", "The dog was very big.", "very big."]
@@ -201,9 +201,7 @@ def test_teacher_forced_passes_equal_transformers_forward(checkpoints, tmp_path)
     alone, count = eager.lm(torch.tensor(rows[:1]), output_hidden_states=True), len(TAKES[0].frames)
     (found,) = mi.activations(model, TAKES[0], ["blocks.1.hook_out"]).values()
     torch.testing.assert_close(found, alone.hidden_states[2][0, -count:], atol=1e-3, rtol=1e-3)
-    torch.testing.assert_close(
-        teacher.logits(model, TAKES[0]), alone.logits[0, -count:], atol=1e-3, rtol=1e-3
-    )
+    torch.testing.assert_close(mi.logits(model, TAKES[0]), alone.logits[0, -count:], atol=1e-3, rtol=1e-3)
 
 
 def test_q_is_measured_through_one_pass_over_the_whole_take(llama):

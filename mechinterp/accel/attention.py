@@ -1,14 +1,16 @@
 """Standing in for a stack's attention, and attention that also gives each row's log-sum-exp."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from mechinterp.accel.agreement import TOLERANCE, agrees
 from mechinterp.switch import fast_paths_are_on
@@ -16,19 +18,41 @@ from mechinterp.switch import fast_paths_are_on
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float], Float[Tensor, "item head position width"]]
 _QUERY_CHUNK, _CHECKED_POSITIONS = 256, 4
 _current: ContextVar[Callable] = ContextVar("attention")
+_interceptor: ContextVar[Callable | None] = ContextVar("interceptor", default=None)
+_MASKED, _UNMASKED = "mechinterp_masked", "mechinterp_unmasked"
+
+
+def _dispatch(*given: Any, **named: Any) -> Any:
+    attend, outer = _current.get(), _interceptor.get()
+    return outer(attend, *given, **named) if outer else attend(*given, **named)
+
+
+AttentionInterface.register(_MASKED, _dispatch)
+AttentionInterface.register(_UNMASKED, _dispatch)
+AttentionMaskInterface.register(_MASKED, sdpa_mask)
 
 
 @contextmanager
-def implementation(stack: PreTrainedModel, name: str, function: Callable) -> Iterator[None]:
-    """Have the stack call `function` in place of transformers' SDPA. It gets a mask if `name` has one."""
-    AttentionInterface.register(name, lambda *given, **named: _current.get()(*given, **named))
-    token = _current.set(function)
-    stack.config._attn_implementation = name
+def implementation(stack: PreTrainedModel, function: Callable, masked: bool) -> Iterator[None]:
+    """Have the stack call `function` in place of transformers' SDPA, with its mask if `masked`."""
+    token, was = _current.set(function), stack.config._attn_implementation
+    stack.config._attn_implementation = _MASKED if masked else _UNMASKED
     try:
         yield
     finally:
-        stack.config._attn_implementation = "sdpa"
+        stack.config._attn_implementation = was
         _current.reset(token)
+
+
+@contextmanager
+def intercepting(stack: PreTrainedModel, outer: Callable) -> Iterator[None]:
+    """Have the stack call `outer(attend, ...)` where it would call `attend(...)`, whichever that is."""
+    token, is_stock = _interceptor.set(outer), stack.config._attn_implementation == "sdpa"
+    try:
+        with implementation(stack, sdpa_attention_forward, masked=True) if is_stock else nullcontext():
+            yield
+    finally:
+        _interceptor.reset(token)
 
 
 def attending_with(stack: PreTrainedModel, attend: Attend) -> AbstractContextManager[None]:
@@ -38,7 +62,7 @@ def attending_with(stack: PreTrainedModel, attend: Attend) -> AbstractContextMan
         scale = named.get("scaling") or query.shape[-1] ** -0.5
         return attend(module, query, key, value, scale).transpose(1, 2).contiguous(), None
 
-    return implementation(stack, "mechinterp_replaced", replaced)
+    return implementation(stack, replaced, masked=False)
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> tuple[Tensor, Tensor]:

@@ -40,9 +40,9 @@ class Packing:
             own.append(np.stack([np.full(length - count, i), np.arange(count, length)]))
             previous = i
         self._sequences, self._order, self._shared, self._host_places = sequences, order, shared, places
-        self._sites = torch.from_numpy(np.concatenate(own, 1))  # each place's item and position
+        self.sites = torch.from_numpy(np.concatenate(own, 1))  # each place's item and position
         self._places = torch.from_numpy(places).to(sequences[0].device)
-        self._items, self._positions = self._sites.to(self._places.device)
+        self._items, self._positions = self.sites.to(self._places.device)
         self.saving = 1 - size / places.size  # the share of a padded batch's positions that is left out
 
     @property
@@ -61,7 +61,7 @@ class Packing:
         return slice(start, start + positions.stop - positions.start)
 
     def packed(self, labels: Int[Tensor, "item position"]) -> Int[Tensor, "1 place"]:
-        return labels[self._sites[0], self._sites[1]][None]
+        return labels[self.sites[0], self.sites[1]][None]
 
     def spread(
         self, packed: Float[Tensor, "1 head place width"]

@@ -6,10 +6,10 @@ one address, as CUDA graphs need. This plugs into transformers' `AttentionInterf
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
@@ -22,6 +22,12 @@ from mechinterp.accel.packing import Packing
 # A forward pass, from the stack's arguments.
 Pass = Callable[[dict[str, Any]], Float[Tensor, "item position output"]]
 _PROMPT_POSITIONS = 8192  # read in one pass
+
+
+class EditedPrompts(NamedTuple):
+    shareable: Sequence[int]  # each prompt's positions before its first edit
+    # The pass, from its arguments and each state's prompt and position, which is -1 in padding.
+    run: Callable[[dict[str, Any], Int[Tensor, "item position"], Int[Tensor, "item position"]], object]
 
 
 class SlotContext:
@@ -61,7 +67,12 @@ class SlotContext:
         # Zeros, because a masked NaN would still spread.
         return like.new_zeros(self._slots, like.shape[1], self._capacity, like.shape[3])
 
-    def prefill(self, prompts: Sequence[Float[Tensor, "position width"]], rows: list[int]) -> None:
+    def prefill(
+        self,
+        prompts: Sequence[Float[Tensor, "position width"]],
+        rows: list[int],
+        edited: EditedPrompts | None = None,
+    ) -> None:
         """An opening that a prompt shares with the one before it is read once."""
         first, longest = len(self._lengths), max(map(len, prompts))
         self._make_room(first + len(rows), max([longest, *self._lengths]))
@@ -70,9 +81,13 @@ class SlotContext:
             places = [(first + i, p - start) for i, p in enumerate(rows) if start <= p < start + at_once]
             slots, sources = torch.tensor(places, device=self._device).T
             group = prompts[start : start + at_once]
-            packing = Packing(group, list(map(len, group)), range(len(group)))
+            shareable = edited.shareable[start : start + at_once] if edited else list(map(len, group))
+            packing = Packing(group, shareable, range(len(group)))
             with attending_with(self._stack, partial(self._read_prompts, packing, slots, sources)):
-                self._stack(**packing.inputs)
+                if edited:
+                    edited.run(packing.inputs, start + packing.sites[:1], packing.sites[1:])
+                else:
+                    self._stack(**packing.inputs)
         self._lengths += [len(prompts[row]) - 1 for row in rows]
 
     def _read_prompts(

@@ -11,17 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
-from transformers import AttentionMaskInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
 from mechinterp.accel.attention import implementation, with_log_sum_exp
 from mechinterp.accel.packing import Packing
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine.hooks import SilentHookError
+from mechinterp.engine.inside_attention import can_tap_attention
 from mechinterp.errors import UserError
-
-_NAME, _PACKED_NAME = "mechinterp_text_taps", "mechinterp_packed"
 
 
 class Attended(NamedTuple):
@@ -44,12 +41,6 @@ class Attended(NamedTuple):
         logits = self.query[row, :, queries].float() @ self.key[row][:, columns].float().mT
         logits.mul_(self.scaling).sub_(self.log_sum_exp[row, :, queries, None])
         return logits.exp_().masked_fill_(hidden, 0)
-
-
-def can_tap_attention(model: Backbone) -> bool:
-    """False for models with attention code of their own: ALiBi, logit caps, sinks."""
-    stack = model.stack
-    return stack.config._attn_implementation == "sdpa" and stack._can_set_attn_implementation()
 
 
 @contextmanager
@@ -85,8 +76,7 @@ def attention_taps(
             output = packing.gathered(output.transpose(1, 2)).transpose(1, 2)
         return output.contiguous(), None
 
-    AttentionMaskInterface.register(_NAME, sdpa_mask)  # a packed row, once spread, needs no mask
-    with implementation(model.stack, _PACKED_NAME if packing else _NAME, attend):
+    with implementation(model.stack, attend, masked=not packing):  # a packed row, once spread, needs none
         yield
     if silent:
         raise SilentHookError(f"{model.name} ran no attention in blocks {sorted(silent)}.")

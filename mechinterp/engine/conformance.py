@@ -12,16 +12,19 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechinterp.backbones.protocol import Backbone, Model
-from mechinterp.engine.attention import Attended, attention_taps, can_tap_attention
+from mechinterp.engine.attention import Attended, attention_taps
 from mechinterp.engine.control import opening_with
 from mechinterp.engine.decode import Job
 from mechinterp.engine.edits import patch
-from mechinterp.engine.hooks import Edit, SilentHookError, Sites
+from mechinterp.engine.hooks import Edit, SilentHookError
+from mechinterp.engine.inside_attention import can_tap_attention
 from mechinterp.engine.points import ATTENTION_OUT, HEADS, INPUT, MLP_OUT, OUTPUT, Point
+from mechinterp.engine.reading import activations
 from mechinterp.engine.render import render
 from mechinterp.engine.scheduling import generate_batches
+from mechinterp.engine.sites import Sites
 from mechinterp.engine.sublayers import layouts_of
-from mechinterp.engine.teacher import activations, sequence_of, teacher_force
+from mechinterp.engine.teacher import sequence_of, teacher_force
 from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling
 from mechinterp.take import Take

@@ -12,10 +12,10 @@ from transformers.cache_utils import DynamicLayer
 from mechinterp.accel import graphs
 from mechinterp.accel.agreement import agrees
 from mechinterp.accel.cache import new_cache
-from mechinterp.accel.slots import Pass, SlotContext
+from mechinterp.accel.slots import EditedPrompts, Pass, SlotContext
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine import stock
-from mechinterp.engine.attention import can_tap_attention
+from mechinterp.engine.inside_attention import can_tap_attention
 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _CHECKED_POSITIONS = 6
@@ -24,7 +24,9 @@ _CHECKED_POSITIONS = 6
 class Context(Protocol):
     refills: bool  # True if `prefill` may be called again, to add rows
 
-    def prefill(self, prompts: Sequence[stock.Tokens], rows: list[int]) -> None:
+    def prefill(
+        self, prompts: Sequence[stock.Tokens], rows: list[int], edited: EditedPrompts | None = None
+    ) -> None:
         """Give the i-th new row prompts[rows[i]], but for its last position, which is its first step's."""
 
     def step(self, inputs: stock.Inputs, run: Pass | None = None) -> Float[Tensor, "item output"]:
@@ -51,12 +53,19 @@ class PaddedContext:
         cached = {"past_key_values": self._cache, "use_cache": True}
         return stock.arguments(self._model, inputs, self._mask) | cached
 
-    def prefill(self, prompts: Sequence[stock.Tokens], rows: list[int]) -> None:
+    def prefill(
+        self, prompts: Sequence[stock.Tokens], rows: list[int], edited: EditedPrompts | None = None
+    ) -> None:
         inputs, self._mask = (x[:, :-1] for x in stock.left_padded(self._model, prompts))
         if self._whole_prompts:
             self._unread = inputs
             return
-        if inputs.shape[1]:
+        if inputs.shape[1] and edited:
+            positions = self._mask.cumsum(1).cpu() - 1
+            edited.run(
+                self._arguments(inputs), torch.arange(len(prompts))[:, None].expand_as(positions), positions
+            )
+        elif inputs.shape[1]:
             self._model.stack(**self._arguments(inputs))
         self.keep(rows)
 

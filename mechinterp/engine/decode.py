@@ -1,6 +1,7 @@
 """One batch of the decode loop. `prefill` reads the prompts, and each `step` makes a frame a row."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -9,6 +10,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from mechinterp.accel.slots import EditedPrompts
 from mechinterp.backbones.causal_lm import CausalLmBackbone
 from mechinterp.backbones.protocol import Backbone, Prompt
 from mechinterp.engine import batching, stock
@@ -16,6 +18,7 @@ from mechinterp.engine.contexts import Context, PaddedContext, fastest_context, 
 from mechinterp.engine.control import Controller, Frame
 from mechinterp.engine.hooks import Hooks
 from mechinterp.engine.sampler import Sampler
+from mechinterp.engine.sites import Sites
 from mechinterp.sampling import Sampling, noise_key
 from mechinterp.switch import fast_paths_are_on
 from mechinterp.take import Take
@@ -72,16 +75,29 @@ class Batch:
     def prefill(self, jobs: dict[int, Job]) -> None:
         """Add a row for each job, by its place in the call."""
         model, own = self._model, [job.text for job in jobs.values()]
+        edited = self._hooks.acts_on(-1, -1)
+        shares = self._fast and not edited
         # Each text once, and sorted, so that those that open alike are neighbours.
-        texts = sorted(set(own)) if self._fast else own
-        sources = [texts.index(text) for text in own] if self._fast else list(range(len(own)))
+        texts = sorted(set(own)) if shares else own
+        sources = [texts.index(text) for text in own] if shares else list(range(len(own)))
         prompts, tokens = zip(*(stock.prompt_inputs(model, x, self._way.stock) for x in texts), strict=True)
-        self.context.prefill(tokens, sources)
+        self.context.prefill(tokens, sources, self._edited(list(jobs), prompts) if edited else None)
         self._inputs.append(torch.stack([tokens[i][-1:] for i in sources]))
         self._sampler.add([noise_key(x.text, x.seed) for x in jobs.values()], [prompts[i] for i in sources])
         for (place, job), i in zip(jobs.items(), sources, strict=True):
             budget = min(job.max_frames, batching.frames_of_room(model, prompts[i]))
             self.rows.append(Row(place, job, prompts[i], budget))
+
+    def _edited(self, places: list[int], prompts: Sequence[Prompt]) -> EditedPrompts:
+        lengths = torch.tensor([len(prompt) for prompt in prompts])
+
+        def run(arguments: dict[str, Any], rows: Tensor, positions: Tensor) -> None:
+            # The last position is read again in the first step, and is edited there.
+            positions = positions.where(positions < lengths[rows] - 1, -1)
+            sites = Sites(torch.tensor(places)[rows], torch.full_like(positions, -1), positions)
+            self._hooks.run(arguments, sites, stock.final_states)
+
+        return EditedPrompts([self._hooks.first_in_prompt(place) for place in places], run)
 
     def step(self) -> dict[int, Take]:
         """One frame for every row. Returns the takes that end with it, by place."""
@@ -104,12 +120,17 @@ class Batch:
 
         def through_hooks(arguments: dict[str, Any]) -> Tensor:
             # The context may have put the prompts before these positions, or spare rows after them.
-            frames = torch.full(arguments["position_ids"].shape, -1)
-            frames[: len(steps), -1] = torch.tensor(steps)
-            places = [row.place for row in self.rows] + [-1] * (len(frames) - len(steps))
-            return cast(Tensor, self._hooks.run(arguments, places, frames, call))
+            count, width = arguments["position_ids"].shape
+            spare, lengths = [-1] * (count - len(steps)), [len(row.prompt) for row in self.rows]
+            newest = [-1 if step < 0 else n - 1 + step for n, step in zip(lengths, steps, strict=True)]
+            positions = torch.tensor(newest + spare)[:, None] + torch.arange(1 - width, 1)
+            sites = Sites.of_rows(
+                [row.place for row in self.rows] + spare, positions, lengths + [1] * len(spare)
+            )
+            return cast(Tensor, self._hooks.run(arguments, sites, call))
 
-        stack_alone = not (self._reads_ids or self._hooks.acts_on(min(steps), max(steps)))
+        first = -1 if self._way.stock and not max(steps) else min(steps)  # the prompts are read now
+        stack_alone = not (self._reads_ids or self._hooks.acts_on(first, max(steps)))
         return self.context.step(torch.cat(self._inputs), None if stack_alone else through_hooks)
 
     def _sample(

@@ -1,6 +1,8 @@
-"""The usual edits: patching from a donor, steering, and knocking heads out."""
+"""The usual edits: patching from a donor, steering, knocking heads out, and shifting the text in time."""
 
 from collections.abc import Iterable
+from functools import partial
+from numbers import Real
 
 import numpy as np
 import torch
@@ -9,8 +11,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mechinterp.arrays import as_array
-from mechinterp.engine.hooks import Edit, Sites, checked_window
-from mechinterp.engine.points import HEADS
+from mechinterp.backbones.protocol import Backbone
+from mechinterp.engine.hooks import Deferred, Edit
+from mechinterp.engine.inside_attention import require_reachable
+from mechinterp.engine.points import HEADS, ROTATED_KEYS, Point, checked_layers
+from mechinterp.engine.rotary import Rotation, rotations_of
+from mechinterp.engine.sites import NO_END, Sites, Where, characters, where_of
 from mechinterp.errors import UserError
 
 
@@ -43,37 +49,54 @@ def moved_toward(
     return states.float() + dose * difference
 
 
-def patch(
-    layer: int | str, frames: range, donor: ArrayLike, directions: ArrayLike | None = None, dose: float = 1.0
-) -> Edit:
-    """Give each frame the donor's coordinates along `directions`, or its whole state if there are none.
+def _rows(given: ArrayLike, name: str, axes: str) -> Tensor:
+    """With any heads side by side. A tensor keeps its gradient."""
+    by_head = (given.ndim if hasattr(given, "ndim") else np.ndim(given)) == len(axes.split()) + 1
+    array = as_array(given, name, axes.replace("width", "head width") if by_head else axes)
+    tensor = given if isinstance(given, Tensor) and given.requires_grad else torch.tensor(array)
+    return tensor.flatten(-2) if by_head else tensor
 
-    `donor` is [frame, width], counted from frame 0.
+
+def patch(
+    layer: int | str,
+    frames: range | Where,
+    donor: ArrayLike,
+    directions: ArrayLike | None = None,
+    dose: float = 1.0,
+) -> Edit:
+    """Give each state the donor's coordinates along `directions`, or its whole state if there are none.
+
+    `donor` is [frame, *width], counted from frame 0. For an edit that reaches the prompt or the text it
+    is [position, *width], as `mi.activations(..., prompt=True)` gives it.
     """
-    source = torch.tensor(as_array(donor, "donor", "frame width"))
-    if len(source) < checked_window(frames).stop:
-        raise UserError(f"The donor has {len(source)} frames, and the window ends at {frames.stop}.")
+    source, where = _rows(donor, "donor", "frame width"), where_of(frames)
+    if len(source) < where.frames.stop < NO_END:
+        raise UserError(f"The donor has {len(source)} frames, and the window ends at {where.frames.stop}.")
     basis = None if directions is None else orthonormal(directions)
 
     def change(states: Tensor, sites: Sites) -> Tensor:
-        _require_width("donor", source, states)
-        return moved_toward(states, source[sites.frames.cpu()], basis, dose)
+        _require_width("donor", source, own := states.flatten(1))
+        rows = (sites.positions if where.prompt or where.characters else sites.frames).cpu()
+        if rows.max() >= len(source):
+            raise UserError(f"The donor has {len(source)} rows, and the edit reaches row {int(rows.max())}.")
+        return moved_toward(own, source[rows], basis, dose).view(states.shape)
 
     return Edit(layer, frames, change)
 
 
-def steer(layer: int | str, frames: range, vector: ArrayLike) -> Edit:
-    """Add a [width] vector to each frame's state."""
-    added = torch.tensor(as_array(vector, "vector", "width")).float()
+def steer(layer: int | str, frames: range | Where, vector: ArrayLike) -> Edit:
+    """Add a [width] or [head, width] vector to each state."""
+    added = _rows(vector, "vector", "width").float()
 
     def change(states: Tensor, sites: Sites) -> Tensor:
-        _require_width("vector", added, states)
-        return states.float() + added.to(states.device)
+        own = states if states.shape[-1] == len(added) else states.flatten(1)
+        _require_width("vector", added, own)
+        return (own.float() + added.to(states.device)).view(states.shape)
 
     return Edit(layer, frames, change)
 
 
-def knock_out(layer: int, frames: range, heads: int | Iterable[int]) -> Edit:
+def knock_out(layer: int, frames: range | Where, heads: int | Iterable[int]) -> Edit:
     """Zero the output of some attention heads of one block."""
     chosen = list(heads) if isinstance(heads, Iterable) else [heads]
 
@@ -83,3 +106,32 @@ def knock_out(layer: int, frames: range, heads: int | Iterable[int]) -> Edit:
         return states.index_fill(1, torch.tensor(chosen, device=states.device), 0)
 
     return Edit(f"blocks.{layer}.{HEADS}", frames, change)
+
+
+def shift_text(layers: int | Iterable[int], start: int, by: float | Float[Tensor, ""]) -> Deferred:
+    """In these blocks, turn the text's keys from character `start` on as if they stood `by` positions later.
+
+    A model that finds its place in the text by the time that has passed then reaches them that much later.
+    """
+    blocks, where = list(layers) if isinstance(layers, Iterable) else [layers], characters(start)
+    is_number = isinstance(by, Real) or (isinstance(by, Tensor) and by.ndim == 0)
+    if (
+        not blocks
+        or not is_number
+        or not (shift := by if isinstance(by, Tensor) else torch.tensor(float(by))).isfinite()
+    ):
+        raise UserError(f"shift_text needs at least one block and a finite shift, not {blocks} and {by!r}.")
+
+    def turned(rotation: Rotation, keys: Tensor, sites: Sites) -> Tensor:
+        return rotation.turned(keys, shift)
+
+    def edit_of(model: Backbone, layer: int) -> Edit:
+        require_reachable(model, point := Point(layer, ROTATED_KEYS))
+        if not (rotation := rotations_of(model)[layer]) or rotation.owner is None:
+            raise UserError(
+                f"shift_text turns keys as rotary positions do, and block {layer} of {model.name} has none. "
+                "mechinterp explain moves such a model's clock in another way."
+            )
+        return Edit(str(point), where, partial(turned, rotation))
+
+    return Deferred(where, lambda model: [edit_of(model, x) for x in set(checked_layers(model, blocks))])

@@ -14,7 +14,11 @@ from mechinterp.errors import UserError, unknown
 
 INPUT, OUTPUT, PATTERN, HEADS = "hook_resid_pre", "hook_resid_post", "attn.hook_pattern", "attn.hook_z"
 ATTENTION_OUT, MLP_OUT = "hook_attn_out", "hook_mlp_out"
-_PLACES = INPUT, HEADS, ATTENTION_OUT, MLP_OUT, OUTPUT
+QUERIES, KEYS, VALUES = "attn.hook_q", "attn.hook_k", "attn.hook_v"
+ROTATED_QUERIES, ROTATED_KEYS, SCORES = "attn.hook_rot_q", "attn.hook_rot_k", "attn.hook_attn_scores"
+WEIGHINGS = SCORES, PATTERN
+BY_HEAD = QUERIES, KEYS, VALUES, ROTATED_QUERIES, ROTATED_KEYS, *WEIGHINGS, HEADS
+_PLACES = INPUT, *BY_HEAD, ATTENTION_OUT, MLP_OUT, OUTPUT
 _ALIASES = {"hook_in": INPUT, "hook_out": OUTPUT, "attn.hook_out": ATTENTION_OUT, "mlp.hook_out": MLP_OUT}
 _PROJECTION_NAMES = ("o_proj", "c_proj", "out_proj", "dense")
 
@@ -34,7 +38,7 @@ def point_of(model: Backbone, where: int | str, default: str = OUTPUT) -> Point:
         if not (match := re.fullmatch(r"blocks\.(-?[0-9]+)\.(.+)", where)):
             raise UserError(f"A layer is a block number or a name like blocks.0.{default}, not {where!r}.")
         where, place = int(match[1]), _ALIASES.get(match[2], match[2])
-        if place not in (*_PLACES, default):
+        if place not in _PLACES:
             raise unknown("hook point", match[2], [*_PLACES, *_ALIASES])
     elif not isinstance(where, Integral):
         raise UserError(f"A layer is a block number or a name like blocks.0.{default}, not {where!r}.")
@@ -62,6 +66,21 @@ def sublayer_at(model: Backbone, point: Point) -> Sublayer:
     )
 
 
+def projection_at(model: Backbone, point: Point) -> nn.Module | None:
+    """The layer that gives the queries or the keys, if they have one to themselves."""
+    name = {QUERIES: "q_proj", KEYS: "k_proj"}.get(point.place, "")
+    attention = (getattr(model.blocks[point.layer], x, None) for x in ATTENTION_NAMES)
+    return next((getattr(x, name) for x in attention if hasattr(x, name)), None)
+
+
+def head_count(model: Backbone, place: str) -> int:
+    """Keys and values may have fewer heads, each shared by several."""
+    shared = place in (KEYS, ROTATED_KEYS, VALUES) and getattr(
+        model.stack_config, "num_key_value_heads", None
+    )
+    return shared or model.stack_config.num_attention_heads
+
+
 def _output_projection(model: Backbone, point: Point) -> nn.Module:
     module = model.blocks[point.layer]
     for names in (ATTENTION_NAMES, _PROJECTION_NAMES):
@@ -83,12 +102,12 @@ def attach(model: Any, point: Point, through: Callable[[Tensor], Tensor]) -> Abs
         return attached(block, sublayer_at(model, point), through)
 
     def changed(value: Any) -> Any:
-        if point.place != HEADS:
+        if point.place not in BY_HEAD:
             return with_first(value, through(first_of(value)))
-        heads = model.stack_config.num_attention_heads
+        heads = head_count(model, point.place)
         return with_first(value, through(first_of(value).unflatten(-1, (heads, -1))).flatten(-2))
 
-    if point.place == OUTPUT:
-        return block.register_forward_hook(lambda _, __, output: changed(output))
+    if giver := block if point.place == OUTPUT else projection_at(model, point):
+        return giver.register_forward_hook(lambda _, __, output: changed(output))
     module = block if point.place == INPUT else _output_projection(model, point)
     return module.register_forward_pre_hook(lambda _, inputs: changed(inputs))

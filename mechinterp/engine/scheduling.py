@@ -4,7 +4,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from numbers import Integral
@@ -16,7 +15,8 @@ from mechinterp.backbones.protocol import Backbone, autoregressive
 from mechinterp.device import steady_attention
 from mechinterp.engine import batching, stock
 from mechinterp.engine.decode import Batch, Job, Way
-from mechinterp.engine.hooks import Edit, Hooks, Intervention
+from mechinterp.engine.hooks import Hooks, Intervention, first_frame, for_take
+from mechinterp.engine.sites import where_of
 from mechinterp.errors import UserError, out_of_memory
 from mechinterp.sampling import Sampling
 from mechinterp.switch import fast_paths_are_on
@@ -103,14 +103,15 @@ def generate_batches(
     """Groups of finished takes, by their place in `jobs`. Every text is checked first.
 
     With `keep_shape`, finished rows stay in the batch. It is meant for jobs of one text.
-    `plain` keeps to transformers' own blocks and cache, as an nnsight intervention always does.
+    `plain` keeps to transformers' own blocks and cache, as some edits always do.
     A model that the user has hooked is run as transformers' `generate` would run it.
     """
-    hooks, hooked = Hooks(autoregressive(model), edits), model.is_hooked
+    texts = {place: batching.checked_text(job.text) for place, job in enumerate(jobs)}
+    hooks, hooked = Hooks(autoregressive(model), texts, edits), model.is_hooked
     if batch_size is not None and (not isinstance(batch_size, Integral) or batch_size < 1):
         raise UserError(f"batch_size must be a whole number from 1 up, not {batch_size!r}.")
     max_rows = batch_size or (len(jobs) if hooked else _MAX_ROWS[model.device.type])
-    plain = plain or hooks.detours
+    plain = plain or hooks.needs_plain_path
     # An nnsight intervention is promised one position a step, with fast paths or without.
     as_stock = hooked or not (plain or fast_paths_are_on())
     way = Way(as_stock, plain or as_stock, keep_shape or as_stock)
@@ -138,12 +139,11 @@ def generate_batches(
         except (Exception, KeyboardInterrupt) as error:  # what is finished is handed over first
             failure = error
         for i, take in takes.items():
-            own = [edit for edit in edits if not isinstance(edit, Edit) or edit.take in (None, i)]
+            own = [edit for edit in edits if edit.take in (None, i)]
             if model.vocodes_hidden:
-                take.edits = [replace(edit, take=None) if isinstance(edit, Edit) else edit for edit in own]
-            take.edit_cut_short = any(len(take.frames) < edit.frames.stop for edit in own)
-            first = min((edit.frames.start for edit in own), default=-1)
-            take.unreached = not take.not_finite and len(take.frames) + (not take.hit_cap) <= first
+                take.edits = [for_take(edit, None) for edit in own]
+            take.edit_cut_short = any(where_of(edit.frames).is_cut_short_by(len(take.frames)) for edit in own)
+            take.unreached = not take.not_finite and len(take.frames) + (not take.hit_cap) <= first_frame(own)
         if takes:
             yield takes
         if failure:

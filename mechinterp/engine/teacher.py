@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -18,8 +18,9 @@ from mechinterp.device import steady_attention
 from mechinterp.engine import batching, stock
 from mechinterp.engine.attention import Attended, attention_taps
 from mechinterp.engine.contexts import attends_plainly
-from mechinterp.engine.hooks import Hooks, Intervention
-from mechinterp.engine.points import OUTPUT, PATTERN, Point, checked_layers, point_of
+from mechinterp.engine.hooks import Hooks, Intervention, Tap
+from mechinterp.engine.points import OUTPUT, PATTERN, WEIGHINGS, Point, checked_layers
+from mechinterp.engine.sites import Sites
 from mechinterp.errors import UserError, out_of_memory
 from mechinterp.switch import fast_paths_are_on
 from mechinterp.take import Take
@@ -84,23 +85,33 @@ def _checked_length(model: Backbone, take: Take) -> int:
     return len(prompt) + len(take.frames)
 
 
-def whole_pass(model: Backbone, take: Take) -> tuple[dict[str, Any], Int[Tensor, "1 position"]]:
-    """The arguments of a pass over one take, and the frame that each position predicts, or -1."""
+def whole_pass(model: Backbone, take: Take, place: int = 0) -> tuple[dict[str, Any], Sites]:
+    """The arguments of a pass over one take, and its sites."""
     checked_lengths(model, [take])
     prompt, sequence = sequence_of(model, take, as_stock=True)
-    frames = torch.arange(len(sequence))[None] - len(prompt) + 1
     inputs = stock.arguments(model, *stock.left_padded(model, [sequence]))
-    return inputs, frames.where((frames >= 0) & (frames < len(take.frames)), -1)
+    sites = Sites.of_rows([place], torch.arange(len(sequence))[None], [len(prompt)])
+    return inputs, sites._replace(frames=sites.frames.where(sites.frames < len(take.frames), -1))
 
 
 def _packing(
-    model: Backbone, takes: Sequence[Take], prompts: Sequence[Prompt], sequences: Sequence[Tensor]
+    model: Backbone,
+    takes: dict[int, Take],
+    prompts: Sequence[Prompt],
+    sequences: Sequence[Tensor],
+    hooks: Hooks,
 ) -> Packing | None:
-    """Takes share a prompt up to its last position, which predicts a frame and so may be edited."""
-    if len(takes) == 1 or not fast_paths_are_on() or is_altered(model.stack.modules()):
+    """Takes share a prompt up to its first edit, or its last position, which predicts a frame."""
+    if (
+        len(takes) == 1
+        or hooks.needs_plain_path
+        or not fast_paths_are_on()
+        or is_altered(model.stack.modules())
+    ):
         return None
-    by_text = sorted(range(len(takes)), key=lambda i: takes[i].text)
-    packing = Packing(sequences, [len(prompt) - 1 for prompt in prompts], by_text)
+    texts = [take.text for take in takes.values()]
+    shareable = [min(len(x) - 1, hooks.first_in_prompt(i)) for i, x in zip(takes, prompts, strict=True)]
+    packing = Packing(sequences, shareable, sorted(range(len(texts)), key=texts.__getitem__))
     return packing if packing.saving >= _WORTH_PACKING and attends_plainly(model, prompts[0].embeds) else None
 
 
@@ -131,10 +142,10 @@ def _pass(
     prompts, sequences = zip(*(sequence_of(model, take, hooked) for take in takes.values()), strict=True)
     longest = max(map(len, sequences))
     starts = [longest - len(sequence) if hooked else 0 for sequence in sequences]
-    frames, spans, columns, captures = torch.full((len(takes), longest), -1), [], [], []
+    positions, spans, columns, captures = torch.full((len(takes), longest), -1), [], [], []
     for row, (take, prompt, start) in enumerate(zip(takes.values(), prompts, starts, strict=True)):
         spans.append(slice(start + len(prompt) - 1, start + len(prompt) - 1 + len(take.frames)))
-        frames[row, spans[-1]] = torch.arange(len(take.frames))
+        positions[row, start : spans[-1].stop] = torch.arange(spans[-1].stop - start)
         columns.append(start + torch.tensor(prompt.text_positions, device=model.device, dtype=torch.long))
         captures.append(_empty_capture(model, take, prompt, len(layers), len(attention_layers)))
 
@@ -149,20 +160,22 @@ def _pass(
         for row, capture in enumerate(captures):
             capture.attention[slot] = attended.weights(row, spans[row], columns[row])
 
-    hooks = Hooks(model, edits, {Point(x, OUTPUT): partial(keep_hidden, i) for i, x in enumerate(layers)})
+    kept: dict[Point, Tap] = {Point(x, OUTPUT): partial(keep_hidden, i) for i, x in enumerate(layers)}
+    hooks = Hooks(model, {place: take.text for place, take in takes.items()}, edits, kept)
     taps = {x: partial(keep_attention, i) for i, x in enumerate(attention_layers)}
-    may_pack = may_pack and not hooked and not hooks.detours
-    packing = _packing(model, [*takes.values()], prompts, sequences) if may_pack else None
-    places = torch.tensor(list(takes))[:, None].expand_as(frames)
+    for point in (point for point in hooks.points if point.place in WEIGHINGS and point.layer in taps):
+        raise UserError(f"Attention that is edited at {point} cannot be stored. Read it with mi.activations.")
+    packing = _packing(model, takes, prompts, sequences, hooks) if may_pack and not hooked else None
+    sites = Sites.of_rows(list(takes), positions, list(map(len, prompts)))
     if packing:
-        inputs, places, frames = packing.inputs, packing.packed(places), packing.packed(frames)
+        inputs, sites = packing.inputs, Sites(*map(packing.packed, sites))
     elif hooked:
         inputs = stock.arguments(model, *stock.left_padded(model, sequences))
     else:  # padding on the right is never attended to, so it needs no mask and shifts no position
         inputs = {"inputs_embeds": pad_sequence(list(sequences), batch_first=True), "use_cache": False}
     stop_after = None if final or hooked else max([*layers, *attention_layers])
     with attention_taps(model, taps, packing):
-        output = hooks.run(inputs, places, frames, stock.final_states, stop_after)
+        output = hooks.run(inputs, sites, stock.final_states, stop_after)
     for row, capture in enumerate(captures):
         capture.final = None if output is None else own(output, row)
     # One take's NaN gets through the causal mask to the opening that it shares, and so to other takes.
@@ -224,41 +237,3 @@ def teacher_force(
         del order[: len(batch)]
         yield from captures
         del captures
-
-
-def logits(model: Backbone, take: Take, edits: Sequence[Intervention] = ()) -> Float[Tensor, "frame token"]:
-    """The logits for each frame's first codebook."""
-    if not autoregressive(model).is_hooked:
-        (capture,) = teacher_force(model, [take], edits=edits, final=True)
-        return model.logits(cast(Tensor, capture.final)).float()
-    hooks, (inputs, frames) = Hooks(model, edits), whole_pass(model, take)
-    with torch.no_grad():
-        return cast(Tensor, hooks.run(inputs, [0], frames, stock.logits))[frames >= 0].float()
-
-
-def embeddings(model: Backbone, take: Take) -> Float[Tensor, "1 position width"]:
-    """The stack's input for the prompt and every frame, for use with other tools.
-
-    With T frames, the last T + 1 positions predict them, and then the decision to stop.
-    """
-    checked_lengths(model, [take])
-    inputs = sequence_of(model, take, as_stock=True, end=None)[1][None]
-    return inputs if inputs.is_floating_point() else model.stack.get_input_embeddings()(inputs)
-
-
-def activations(
-    model: Backbone, take: Take, names: Sequence[str], edits: Sequence[Intervention] = ()
-) -> dict[str, Float[Tensor, "frame *width"]]:
-    """What passes some TransformerLens hook points, at the positions that predict each frame."""
-    inputs, frames = whole_pass(model, take)
-    if isinstance(names, str):
-        raise UserError(f"The hook points must be a list, such as [{names!r}].")
-    points, found = {name: point_of(model, name) for name in names}, dict[Point, Tensor]()
-
-    def keep(point: Point, states: Float[Tensor, "1 position *width"]) -> None:
-        found[point] = states[frames >= 0]  # a copy, since some blocks go on to add in place
-
-    hooks = Hooks(model, edits, {point: partial(keep, point) for point in points.values()})
-    with fast_linear(model.stack):
-        hooks.run(inputs, [0], frames, stock.final_states)
-    return {name: found[point] for name, point in points.items()}

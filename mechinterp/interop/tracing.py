@@ -8,7 +8,8 @@ import nnsight
 from torch import Tensor
 
 from mechinterp.backbones.protocol import Backbone
-from mechinterp.engine.hooks import Detour, Sites
+from mechinterp.engine.hooks import Detour
+from mechinterp.engine.sites import Sites
 
 
 def nnsight_edit(model: Backbone, frames: range, intervention: Callable[[Any, Sites], None]) -> Detour:

@@ -1,7 +1,6 @@
 """A condition is how a take is made: with other sampling, with edits, or under a repair."""
 
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,7 +29,6 @@ _VALUED = {
 _KNOCK_OUT = re.compile(r"knock-out=([0-9]+\.[0-9]+(?:\+[0-9]+\.[0-9]+)*)")
 _NAME = r"\w(?:[\w .=+-]{0,46}\w)?"  # it becomes part of file names
 _FROM_PYTHON = re.compile(rf"({_NAME})#[0-9a-f]{{8}}")
-ALL_FRAMES = range(sys.maxsize)
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +115,7 @@ def parsed(written: str) -> Condition:
         return Condition(written, {_VALUED[name]: float(value)})
     if _KNOCK_OUT.fullmatch(written):
         from mechinterp.engine.edits import knock_out
+        from mechinterp.engine.sites import ALL_FRAMES
 
         heads = (map(int, head.split(".")) for head in value.split("+"))
         return Condition(written, edits=[knock_out(block, ALL_FRAMES, head) for block, head in heads])

@@ -1,7 +1,6 @@
 """The one way from a request to what was heard in it: generate, voice, hear. `Run.heard_take` then scores."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from jaxtyping import Float
 from mechinterp.backbones.protocol import Backbone, autoregressive
 from mechinterp.engine import batching
 from mechinterp.engine.decode import Job
-from mechinterp.engine.hooks import Edit
+from mechinterp.engine.hooks import for_take
 from mechinterp.engine.scheduling import generate_batches
 from mechinterp.engine.teacher import checked_frames
 from mechinterp.judge.hearing import hear
@@ -57,7 +56,7 @@ def generate(
     own = [condition.edits_for(request.item, request.seed) for request, condition in orders]
     shared = all(list(map(id, each)) == list(map(id, own[0])) for each in own)
     by_row: Iterable = [(None, own[0])] if shared else enumerate(own)
-    edits = [replace(x, take=row) if isinstance(x, Edit) else x for row, each in by_row for x in each]
+    edits = [for_take(x, row) for row, each in by_row for x in each]
     jobs = [job_of(work, *order) for order in orders]
     how.setdefault("batch_size", work.study.batch_size)
     return generate_batches(model, jobs, sampling_of(work, orders[0][1]), edits, **how)

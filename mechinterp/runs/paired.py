@@ -15,7 +15,7 @@ import torch
 from mechinterp.backbones.protocol import autoregressive
 from mechinterp.engine import batching
 from mechinterp.engine.control import opening_with
-from mechinterp.engine.hooks import Detour
+from mechinterp.engine.hooks import Detour, first_frame
 from mechinterp.engine.render import render
 from mechinterp.judge.records import Hearing
 from mechinterp.judge.scoring import score_takes
@@ -85,7 +85,7 @@ class PairedTakes:
             takes = [take for call in calls for take in self._together(request, call, plain=len(calls) > 1)]
             scored = self.scored([(item, take) for take in takes]).to_dict("records")
             for row, condition in zip(scored, (x for call in calls for x in call), strict=True):
-                reached = any(edit.frames.start <= row["length"] for edit in condition.edits_for(item, seed))
+                reached = 0 <= first_frame(condition.edits_for(item, seed)) <= row["length"]
                 about = {"batch": f"{request.id} {number}", "unpatched": not reached}
                 rows.append(_UNDESCRIBED | row | about | {"kind": condition.name} | condition.columns)
         return rows

@@ -9,7 +9,7 @@ from mechinterp import api, judge, stimuli
 from mechinterp.backbones.protocol import Backbone, Model, Prompt, Synthesiser, autoregressive
 from mechinterp.device import dtype_name
 from mechinterp.engine import batching
-from mechinterp.engine.attention import can_tap_attention
+from mechinterp.engine.inside_attention import can_tap_attention
 from mechinterp.engine.points import checked_layers
 from mechinterp.errors import UserError
 from mechinterp.judge.counts import units_among

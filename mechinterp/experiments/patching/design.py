@@ -11,8 +11,9 @@ from torch import Tensor
 
 from mechinterp.analysis.directions import fit_directions, two_class_accuracy
 from mechinterp.engine.edits import moved_toward, orthonormal, patch
-from mechinterp.engine.hooks import Edit, Sites
+from mechinterp.engine.hooks import Edit
 from mechinterp.engine.points import checked_layers
+from mechinterp.engine.sites import Sites
 from mechinterp.engine.teacher import teacher_force
 from mechinterp.errors import UserError
 from mechinterp.experiments.patching.settings import Patching

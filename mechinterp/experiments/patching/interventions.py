@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 
 from mechinterp.analysis.result import Result
-from mechinterp.engine.hooks import Intervention, checked_window
+from mechinterp.engine.hooks import Intervention
+from mechinterp.engine.sites import checked_window
 from mechinterp.errors import UserError, unknown
 from mechinterp.experiments.patching.design import Design, item_among, patchable_items
 from mechinterp.experiments.patching.shifts import BASELINE, against_baseline, condition_table
