@@ -16,6 +16,12 @@ from .backbones.protocol import Prompt as Prompt
 from .backbones.protocol import Synthesiser as Synthesiser
 from .backbones.registry import catalogue as catalogue
 from .backbones.registry import load as load
+from .circuit.direct import direct_attribution as direct_attribution
+from .circuit.direct import logit_lens as logit_lens
+from .circuit.exit_decision import exit_decision as exit_decision
+from .circuit.head_sets import smallest_head_set as smallest_head_set
+from .circuit.measure import Measure as Measure
+from .circuit.sweeps import patch_sweep as patch_sweep
 from .engine.edits import knock_out as knock_out
 from .engine.edits import patch as patch
 from .engine.edits import shift_text as shift_text

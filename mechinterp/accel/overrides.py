@@ -16,6 +16,7 @@ _GLOBAL_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks")
 
 @contextmanager
 def replacing_forwards(forwards: Mapping[nn.Module, Callable]) -> Iterator[None]:
+    earlier = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
     try:
         for module, forward in forwards.items():
             vars(module)["forward"] = forward
@@ -23,6 +24,8 @@ def replacing_forwards(forwards: Mapping[nn.Module, Callable]) -> Iterator[None]
     finally:
         for module in forwards:
             vars(module).pop("forward", None)
+        for module, forward in earlier.items():
+            vars(module)["forward"] = forward
 
 
 def _written_in(function: Callable) -> str:

@@ -1,6 +1,6 @@
 """Taps and edits. The engine tells them where they are; they never guess."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -140,6 +140,11 @@ class _Placed:
         return hidden.index_put(index, changed.to(hidden))
 
 
+def is_passed_by_fusing(points: Iterable[Point]) -> bool:
+    """A fused block does not call the projections of its queries and keys."""
+    return any(point.place in (QUERIES, KEYS) for point in points)
+
+
 def _is_due(frames: range, first: int, last: int) -> bool:
     return frames.start <= last and first < frames.stop
 
@@ -172,8 +177,12 @@ class Hooks:
 
     @property
     def needs_plain_path(self) -> bool:
-        """Fused blocks pass the projections by, and only a padded batch has all its keys in view."""
-        return bool(self._detour) or any(x.place in (QUERIES, KEYS, *WEIGHINGS) for x in self.points)
+        """Only a padded batch has all its keys in view."""
+        return (
+            bool(self._detour)
+            or is_passed_by_fusing(self.points)
+            or any(x.place in WEIGHINGS for x in self.points)
+        )
 
     def acts_on(self, first: int, last: int) -> bool:
         """Whether a pass that predicts these frames has anything to tap or edit. The prompt is frame -1."""
@@ -184,6 +193,11 @@ class Hooks:
         """Before this position, the take's prompt is as it is in any other take."""
         own = (edit for edit in self._edits if edit.edit.take in (None, take))
         return min((0 if x.where.prompt else min(x.text.get(take, [NO_END])) for x in own), default=NO_END)
+
+    def chosen(self, sites: Sites, point: Point | None = None) -> Bool[Tensor, "item position"]:
+        """The sites that are edited, at one point or at any."""
+        each = [edit.chosen(sites) for edit in self._edits if point in (None, edit.point)]
+        return torch.stack([torch.zeros_like(sites.takes, dtype=torch.bool), *each]).any(0)
 
     def run(
         self,
@@ -217,9 +231,7 @@ class Hooks:
             return states
 
         def wanted(point: Point) -> Bool[Tensor, "item position"]:
-            if point in self._taps:
-                return sites.positions >= 0
-            return torch.stack([edit.chosen(sites) for edit in edits if edit.point == point]).any(0)
+            return sites.positions >= 0 if point in self._taps else self.chosen(sites, point)
 
         output = None
         with ExitStack() as handles, suppress(StopPassError):

@@ -97,6 +97,8 @@ class Interceptor(NamedTuple):
                 states = self.through(point, states, self.sites)
         if not self.cached or QUERIES in places:
             return states.transpose(1, 2)
+        if torch.is_grad_enabled():
+            return torch.cat([whole[:, :, :-count], states.transpose(1, 2)], 2)
         whole[:, :, -count:] = states.transpose(1, 2).clone()
         return whole
 

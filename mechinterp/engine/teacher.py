@@ -26,7 +26,7 @@ from mechinterp.switch import fast_paths_are_on
 from mechinterp.take import Take
 
 # Positions in one pass. More than this gains nothing on a CPU, and pads more.
-_MAX_POSITIONS = {"cpu": 1024, "cuda": 16_384}
+MAX_POSITIONS = {"cpu": 1024, "cuda": 16_384}
 _WORTH_PACKING = 0.15  # of the positions
 
 
@@ -217,7 +217,7 @@ def teacher_force(
     row_bytes = [
         n * (per_position + 4 * heads * len(take.text)) for n, take in zip(lengths, takes, strict=True)
     ]
-    positions = _MAX_POSITIONS[model.device.type]
+    positions = MAX_POSITIONS[model.device.type]
     common = _common_opening(model, takes) if fast_paths_are_on() and not hooked else 0
     while order:
         # A shared opening is read once, though attention still spreads it over every row.
