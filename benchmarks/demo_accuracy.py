@@ -16,9 +16,9 @@ def main():
     for name in ("demo", "demo-twin"):
         run = mi.run(ROOT / "capture" / f"{name}.toml", ROOT / "artifacts" / name)
         say(run_text(run.summary, run.results))
-        made, lexicon, rows = run.generated_takes(), mi.load(name).lexicon, word_arms(run.takes, min_k=1)
+        made, model, rows = run.generated_takes(), mi.load(name), word_arms(run.takes, min_k=1)
         items = [run.items[item_id] for item_id in rows.item_id]
-        spoken = (lexicon.words_in(made[take_id].frames.tolist()) for take_id in rows.take_id)
+        spoken = (mi.true_words(model, made[take_id]) for take_id in rows.take_id)
         units = [units_among(words, item) for words, item in zip(spoken, items, strict=True)]
         true_count = [len(heard) for heard in units]
         in_tokens = rows.assign(exact=[tuple(u) == i.units for u, i in zip(units, items, strict=True)])

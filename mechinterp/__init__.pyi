@@ -9,6 +9,7 @@ from .analysis.ridge_probe import probe as probe
 from .api import generate as generate
 from .api import record as record
 from .api import speak as speak
+from .backbones.demo.truth import true_words as true_words
 from .backbones.protocol import Backbone as Backbone
 from .backbones.protocol import Line as Line
 from .backbones.protocol import Model as Model

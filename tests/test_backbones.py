@@ -102,7 +102,7 @@ def test_the_demo_model_knows_every_stimulus_and_refuses_other_words(demo):
 def test_the_bundled_models_say_their_text(name, judge):
     model, words = mi.load(name), "she walked slowly across the narrow green field".split()  # noqa: SIM905
     (take,) = mi.generate(model, " ".join(words))
-    assert model.lexicon.words_in(take.frames.tolist()) == words
+    assert mi.true_words(model, take) == words
     transcript = judge.transcribe(judge.posteriors(mi.render(model, take))).lower().split()
     assert len(set(transcript) & set(words)) >= 6
 

@@ -60,7 +60,7 @@ def test_the_judge_hears_what_the_tokens_hold_and_python_gives_the_same_takes(fi
     made, agree = finished.generated_takes(), 0
     for row in finished.takes.itertuples():
         agree += row.count == sum(
-            word in row.units.split() for word in demo.lexicon.words_in(made[row.take_id].frames.tolist())
+            word in row.units.split() for word in mi.true_words(demo, made[row.take_id])
         )
     assert agree >= 22
     assert np.array_equal(mi.generate(demo, row.text)[0].frames, made[row.take_id].frames)

@@ -2,12 +2,11 @@
 
 import json
 import re
-from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
-from rapidfuzz.distance import Levenshtein
-
-from mechinterp.backbones.demo.codec import CODES, SILENCE
+from mechinterp.backbones.demo.codec import CODES
+from mechinterp.backbones.demo.reading import WordReader
 from mechinterp.errors import UserError
 
 # Token ids: the speech codes, then these three, then the pauses and words.
@@ -43,23 +42,6 @@ class Lexicon:
             )
         return [TEXT_START, *(self.ids[token] for token in tokens), SPEECH_START]
 
-    def words_in(self, codes: Sequence[int]) -> list[str]:
-        """The words that some speech codes hold: the cut into renditions needing the fewest edits.
-
-        This is the model's true count, against which the judge can be audited.
-        """
-        codes = [code for code in codes if code != SILENCE]
-        known = [(word, rendition) for word, each in self.renditions.items() for rendition in each]
-        best: list[tuple[float, list[str]]] = [(0, [])]
-        for end in range(1, len(codes) + 1):
-            cost, words, word = best[-1][0] + 1, best[-1][1], None  # a stray code
-            nearby = set(codes[max(0, end - 2) : end])
-            for candidate, rendition in known:
-                if nearby.isdisjoint(rendition):
-                    continue
-                for start in range(max(0, end - len(rendition) - 2), end - len(rendition) // 2):
-                    total = best[start][0] + Levenshtein.distance(codes[start:end], rendition)
-                    if total < cost:
-                        cost, words, word = total, best[start][1], candidate
-            best.append((cost, [*words, word] if word else words))
-        return best[-1][1]
+    @cached_property
+    def reader(self) -> WordReader:
+        return WordReader(self.renditions)
