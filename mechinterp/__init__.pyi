@@ -38,6 +38,7 @@ from .engine.sites import PROMPT as PROMPT
 from .engine.sites import WHOLE_TAKE as WHOLE_TAKE
 from .engine.sites import characters as characters
 from .errors import UserError as UserError
+from .experiments.circuit import explain as explain
 from .experiments.patching import patch_counts as patch_counts
 from .experiments.patching.interventions import intervene as intervene
 from .experiments.patching.interventions import sweep as sweep

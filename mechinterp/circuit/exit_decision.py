@@ -7,7 +7,7 @@ compared with that of leaving the run, which gives the chance of leaving there.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import cycle, islice, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ from mechinterp.take import Take
 Frames = Int[np.ndarray, "frame codebook"]
 _COMPARED_S = 0.24  # of speech, on either side of the choice
 _TIME_ERROR_S = 0.16  # in a recogniser's word times
+FEWEST_COPIES = 4
+_SLURRED_NATS, _UNEVEN = 8, 0.6  # from the median copy's fit, and as a share of its length
 _GREEDY_TEMPERATURE = 0.1  # nearly a hard choice, and still differentiable
 
 
@@ -93,12 +95,42 @@ def _checked_ends(name: str, ends: Sequence[int], take: Take, fewest: int) -> np
     return array
 
 
-def _lengthened(ends: np.ndarray, copies: int, length: int) -> tuple[Int[np.ndarray, " frame"], np.ndarray]:
-    """Frames that hold `copies` copies and one more, saying some over again if need be; and their ends."""
-    again = [2 + n % (len(ends) - 3) for n in range(copies + 1 - len(ends))]
-    spans = [range(ends[0]), *(range(ends[j - 1], ends[j]) for j in [*range(1, len(ends) - 1), *again, -1])]
-    index = np.concatenate([*spans, range(ends[-1], length)]).astype(int)
-    return index, np.cumsum([len(span) for span in spans])[:copies]
+def _likelihoods(model: Backbone, take: Take, temperature: float) -> Float[np.ndarray, " frame"]:
+    score = partial(_log_probabilities, tokens=take.frames[:, 0], temperature=temperature)
+    return Measure(model, take, score)().cpu().numpy()
+
+
+def _true_cuts(
+    model: Backbone,
+    longer: Take,
+    fewer: str,
+    choices: Int[np.ndarray, "copy choice"],
+    leaving: Frames,
+    temperature: float,
+) -> Int[np.ndarray, " copy"]:
+    """A copy surely ends where a text with `fewer` would best leave, and others where the same fits."""
+    cuts = choices.ravel().tolist()
+
+    def at_each_choice(text: str, clip: Frames) -> Float[np.ndarray, "copy choice"]:
+        def score(logits: Float[Tensor, "row token"]) -> Tensor:
+            return _openings(logits[len(cuts) :], logits[: len(cuts)], clip, temperature)
+
+        take = Take(longer.id, text, longer.frames[: max(cuts) + 1])
+        return Measure(model, take, score, cuts, _branches(cuts, clip))().view(choices.shape).cpu().numpy()
+
+    sure = cuts[at_each_choice(fewer, leaving).argmax()]
+    fits = at_each_choice(longer.text, longer.frames[sure : sure + len(leaving)])
+    best, fit = np.take_along_axis(choices, fits.argmax(1)[:, None], 1)[:, 0], fits.max(1)
+    # A take that has lost its place slurs its last copies, and a judge may miss one. It is used up to there.
+    gaps = np.diff(best) / np.median(np.diff(best))
+    sound = (fit > np.median(fit) - _SLURRED_NATS) & np.append(True, abs(gaps - 1) < _UNEVEN)
+    return np.unique(best[: max(np.cumprod(sound).sum(), FEWEST_COPIES)])
+
+
+def _lengthened(cuts: Int[np.ndarray, " copy"], copies: int) -> tuple[Int[np.ndarray, " frame"], list[int]]:
+    """Frames that hold `copies` copies and one more, with some said over again if need be; and their cuts."""
+    spans = [range(cuts[0]), *islice(cycle(starmap(range, pairwise(cuts))), copies)]
+    return np.concatenate(spans).astype(int), np.cumsum([len(span) for span in spans])[:-1].tolist()
 
 
 def exit_decision(
@@ -114,55 +146,34 @@ def exit_decision(
     """A measure of how many copies the model would say of `text`.
 
     `longer` is a take of the same sentence with more copies, and `exact` one that leaves its run rightly.
-    Their `ends` are the frames at which each copy has ended, roughly. `copies` are forced, by default all
-    of `longer`'s but the last, and no count above that can be measured.
+    Their `ends` are the frames at which each copy has ended, roughly. `copies` are forced, by default as
+    many as `longer` has, and no count above that can be measured.
     """
     model = autoregressive(model)
     longer, exact = (replace(x, frames=checked_frames(model, x).cpu().numpy()) for x in (longer, exact))
-    ends, last = (
-        _checked_ends("longer_ends", longer_ends, longer, 4),
-        _checked_ends("exact_ends", exact_ends, exact, 1)[-1],
-    )
-    if longer.text == exact.text:
-        raise UserError("The longer take's text must have more copies than the exact take's.")
+    ends = _checked_ends("longer_ends", longer_ends, longer, FEWEST_COPIES)
+    last = _checked_ends("exact_ends", exact_ends, exact, 1)[-1]
+    copies = copies or len(ends)
+    if len(longer.text) <= len(exact.text) or copies < 2:
+        raise UserError(
+            "The longer take's text needs more copies than the exact take's, and copies 2 or more."
+        )
     heat = (model.sampling.temperature if temperature is None else temperature) or _GREEDY_TEMPERATURE
     rate, period = model.frame_rate or 0, int(np.median(np.diff(ends)))
-    compared, slack = max(1, round(_COMPARED_S * rate)), min(round(_TIME_ERROR_S * rate), (period - 1) // 2)
-
-    def likelihoods(take: Take) -> np.ndarray:
-        return (
-            Measure(model, take, partial(_log_probabilities, tokens=take.frames[:, 0], temperature=heat))()
-            .cpu()
-            .numpy()
-        )
+    slack = min(round(_TIME_ERROR_S * rate), (period - 1) // 2)
 
     # The run is left at the first frame that a text with more copies makes unlikely.
-    own, near = likelihoods(exact), slice(max(last - slack, 0), last + period)
-    if not len(surprise := (own - likelihoods(replace(exact, text=longer.text)))[near]):
+    own, near = _likelihoods(model, exact, heat), slice(max(last - slack, 0), last + period)
+    if not len(surprise := (own - _likelihoods(model, replace(exact, text=longer.text), heat))[near]):
         raise UserError("The exact take ends with its run. It must go on to a word after it.")
     start = near.start + int(np.argmax(surprise >= min(surprise.max(), surprise.max() / 2)))
-    leaving = exact.frames[start : start + compared]
+    leaving = exact.frames[start : start + min(period, max(1, round(_COMPARED_S * rate)))]
 
-    index, rough = _lengthened(ends, copies or len(ends) - 1, len(longer.frames))
-    index = index[: rough[-1] + start - last + slack + len(leaving)]
-    forced, going_on = Take(longer.id, text, longer.frames[index], longer.seed), likelihoods(longer)[index]
-    choices = (rough[:, None] + start - last + np.arange(-slack, slack + 1)).clip(
-        0, len(index) - len(leaving)
-    )
-
-    def at_each_choice(clip: Frames) -> np.ndarray:
-        def score(logits: Float[Tensor, "row token"]) -> Tensor:
-            return _openings(logits[choices.size :], logits[: choices.size], clip, heat)
-
-        cuts = choices.ravel().tolist()
-        return Measure(model, forced, score, cuts, _branches(cuts, clip))().view(choices.shape).cpu().numpy()
-
-    # Where leaving is likeliest, a copy has surely ended. Others end where what follows there fits too.
-    leaves = at_each_choice(leaving)
-    sure = choices.ravel()[leaves.argmax()]
-    fits = np.logaddexp(leaves, at_each_choice(forced.frames[sure : sure + len(leaving)]))
-    cuts = np.take_along_axis(choices, fits.argmax(1)[:, None], 1)[:, 0].tolist()
-    usual = [
-        own[start : start + len(leaving)].sum() - going_on[cut : cut + len(leaving)].sum() for cut in cuts
-    ]
-    return ExitDecision(model, forced, cuts, leaving, torch.tensor(usual, device=model.device), heat)
+    choices = ends[:-1][: copies + 1, None] + start - last + np.arange(-slack, slack + 1)
+    choices = choices.clip(1, len(longer.frames) - len(leaving))
+    index, cuts = _lengthened(_true_cuts(model, longer, exact.text, choices, leaving, heat), copies)
+    index = np.append(index, index[-1] + 1 + np.arange(cuts[-1] + len(leaving) - len(index)))
+    going_on, rarity = _likelihoods(model, longer, heat)[index], own[start : start + len(leaving)].sum()
+    usual = torch.tensor([rarity - going_on[cut : cut + len(leaving)].sum() for cut in cuts])
+    forced = Take(longer.id, text, longer.frames[index], longer.seed)
+    return ExitDecision(model, forced, cuts, leaving, usual.to(model.device), heat)

@@ -20,6 +20,7 @@ for command in (
     stages.judge,
     stages.capture,
     stages.analyze,
+    stages.explain,
     stages.patch,
     stages.report,
     stages.figures,

@@ -126,6 +126,16 @@ def patch(
     print(f"\nReport: {report(work)}")
 
 
+def explain(folder: Folder, no_fast_paths: NoFastPaths = False) -> None:
+    """Find what carries the count in a judged run's model, and show it by moving it."""
+    from mechinterp.experiments.circuit import circuit_text
+    from mechinterp.runs.stages.report import report
+
+    with (work := _open(folder)).working():
+        print(circuit_text(work.perform("circuit")))
+    print(f"\nReport: {report(work)}")
+
+
 def report(folder: Folder) -> None:
     """Write a run's report.html and figures/, finished or not."""
     opened = _open(folder)

@@ -18,6 +18,7 @@ BUILT_IN = {
     "jacobian": "mechinterp.experiments.jacobian:JACOBIAN",
     "probe": "mechinterp.experiments.probe:PROBE",
     "flatness": "mechinterp.experiments.flatness:FLATNESS",
+    "circuit": "mechinterp.experiments.circuit:CIRCUIT",
     "patching": "mechinterp.experiments.patching:PATCHING",
 }
 

@@ -62,7 +62,7 @@ def generate(
     return generate_batches(model, jobs, sampling_of(work, orders[0][1]), edits, **how)
 
 
-def _timed_words(model: Backbone, take: Take, text: str) -> list[Word]:
+def timed_words(model: Backbone, take: Take, text: str) -> list[Word]:
     frames, prompt = checked_frames(model, take), model.prompt_as_loaded(take.text)
     ends = np.maximum.accumulate(
         [len(model.decode(frames[: i + 1], prompt)) for i in range(len(frames))] or [0]
@@ -85,7 +85,7 @@ def voiced(
 ) -> MadeTake:
     """Write a take's audio to `path()`, or keep its text in its record."""
     if isinstance(output, str):
-        words = _timed_words(autoregressive(work.model), take, output)
+        words = timed_words(autoregressive(work.model), take, output)
         return made_take(take)._replace(transcript=output.strip(), words=words)
     write_clip(path(), output, work.model.sample_rate)
     return made_take(take)

@@ -17,7 +17,7 @@ from mechinterp.engine import batching
 from mechinterp.engine.control import opening_with
 from mechinterp.engine.hooks import Detour, first_frame
 from mechinterp.engine.render import render
-from mechinterp.judge.records import Hearing
+from mechinterp.judge.records import Hearing, Word
 from mechinterp.judge.scoring import score_takes
 from mechinterp.runs import making
 from mechinterp.runs.conditions import Condition, Request
@@ -123,3 +123,9 @@ class PairedTakes:
             output=keys, length=lambda rows: rows.frames.astype(int)
         )
         return table[_COLUMNS.split()].assign(cut_short=[take.edit_cut_short for _, take in takes])
+
+    def words(self, take: Take, output: str) -> list[Word] | None:
+        """With their times, for a take that has been scored as `output`."""
+        if self.work.speaks:
+            return self._heard[output].words
+        return making.timed_words(self.model, take, str(render(self.model, take)))

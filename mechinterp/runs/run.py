@@ -1,6 +1,6 @@
 """A run folder, read. Nothing here writes, locks or loads a model unless `model` is asked for."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from mechinterp.backbones.protocol import Model
 
 Kept = TypeVar("Kept")
+_COMMANDS = {"patching": "patch", "circuit": "explain", "circuit patching": "explain"}
 _CAPTURED_FAMILIES = (REPEATED, CONTROL, "sentence_rep")
 
 
@@ -263,11 +264,15 @@ class Run:
     @property
     def copies(self) -> pd.DataFrame:
         """Each unit counted in each take, numbered from 1, with its times and frames."""
-        takes, timed, rows = self.scored(finished_only=True), self.heard() if self.speaks else self.made(), []
-        requests = self.requests
-        for take_id in takes.take_id[~takes.degenerate] if len(takes) else ():
-            units = set(requests[take_id].item.counted_words)
-            words = [word for word in timed[take_id].words or () if word[0] in units]
+        takes, timed = self.scored(finished_only=True), self.heard() if self.speaks else self.made()
+        requests, usable = self.requests, takes.take_id[~takes.degenerate] if len(takes) else ()
+        return self.copies_in({t: (requests[t].item, timed[t].words) for t in usable})
+
+    def copies_in(self, takes: Mapping[str, tuple[Item, list[Word] | None]]) -> pd.DataFrame:
+        rows = []
+        for take_id, (item, heard) in takes.items():
+            units = set(item.counted_words)
+            words = [word for word in heard or () if word[0] in units]
             rows += [(take_id, copy, *word) for copy, word in enumerate(words, 1)]
         table = pd.DataFrame(rows, columns=["take_id", "copy", "word", "start_s", "end_s"])
         start, end = (
@@ -304,7 +309,7 @@ class Run:
         if outdated := (stored := self.stored_results()).outdated():
             message = (
                 f"The results in {self.path} ({', '.join(outdated)}) are of other settings or takes than it "
-                f"has now. Run: mechinterp {'patch' if outdated == ['patching'] else 'run'} {self.path}"
+                f"has now. Run: mechinterp {_COMMANDS.get(' '.join(outdated), 'run')} {self.path}"
             )
             if not stored.current_summary():
                 raise UserError(message)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 from mechinterp import judge as judging
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.stored import Store
-from mechinterp.errors import out_of_memory
+from mechinterp.errors import UserError, out_of_memory
 from mechinterp.judge.records import Judge
 from mechinterp.progress import note
 from mechinterp.runs.conditions import Request
@@ -114,6 +114,16 @@ class Workspace(Run):
         about: dict[str, Any] = {"model": self.study.name, "method": self.study.method}
         self.stored_results().add(name, result, rests_on, experiment.apart, about)
         return own
+
+
+def perform_alone(run: Run | str | Path, name: str) -> Result:
+    """An experiment that makes takes of its own, for a caller in Python."""
+    from mechinterp.backbones.protocol import autoregressive  # with torch
+
+    if autoregressive((work := Workspace.on(run)).model).is_hooked:
+        raise UserError("This would store a hooked model's results as the run's. Remove your hooks first.")
+    with work.working():
+        return work.perform(name)
 
 
 def stage(
