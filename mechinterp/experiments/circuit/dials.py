@@ -70,12 +70,11 @@ def _set_back(sentence: Sentence, frames: int) -> Edit:
 
 
 def clock_dials(model: Backbone, reading: Sequence[int]) -> list[Dial]:
-    """Each block, the `reading` blocks together, and all; or without rotary positions, the position codes."""
+    """The keys of each rotary block, of the `reading` ones together and of all; and any position codes."""
     rotations = rotations_of(model) if can_tap_attention(model) else []
-    if not (rotary := [layer for layer, rotation in enumerate(rotations) if rotation and rotation.owner]):
-        return [Dial(POSITIONS, [0])]
-    groups = [*([layer] for layer in rotary), [x for x in rotary if x in reading], rotary]
-    return [Dial(KEYS, list(layers)) for layers in dict.fromkeys(map(tuple, groups)) if layers]
+    rotary = [layer for layer, rotation in enumerate(rotations) if rotation and rotation.owner]
+    groups = dict.fromkeys(map(tuple, [*([x] for x in rotary), [x for x in rotary if x in reading], rotary]))
+    return [*(Dial(KEYS, list(layers)) for layers in groups if layers), Dial(POSITIONS, [0])]
 
 
 def _mean_states(
@@ -108,12 +107,14 @@ def _said(sentence: Sentence, clock: Dial) -> Float[Tensor, "layer width"]:
     return (_mean_states(sentence, take, slice(first, stop)) - moved) / _COPIES_LATER
 
 
-def counter_dials(sentences: Sequence[Sentence], clock: Dial) -> list[Dial]:
-    """At each block, what one more copy to go does to the state, when time is the same."""
-    vectors = {
-        ASKED: [_asked(x) for x in sentences],
-        SAID: [_said(x, clock) for x in sentences if x.decision],
-    }
+def counter_dials(sentences: Sequence[Sentence], clock: Dial, clock_works: bool) -> list[Dial]:
+    """At each block, what one more copy to go does to the state, when time is the same.
+
+    Beside a clock that works, the copies asked for may be only the time that it is set to.
+    """
+    vectors = {SAID: [_said(x, clock) for x in sentences if x.decision]}
+    if not (clock_works and vectors[SAID]):
+        vectors[ASKED] = [_asked(x) for x in sentences]
     return [
         Dial(moves, [layer], vector)
         for moves, each in vectors.items()

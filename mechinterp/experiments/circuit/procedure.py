@@ -82,16 +82,16 @@ def _search(paired: PairedTakes, sentences: Sequence[Sentence]) -> _Search:
     note("Testing a clock against a counter")
     timed, tried = [x for x in sentences if x.decision], list[dict[str, Any]]()
 
-    def best_of(dials: Sequence[Dial]) -> Dial:
-        """With as few blocks as will do."""
+    def best_of(dials: Sequence[Dial]) -> tuple[Dial, float]:
+        """With as few blocks as will do, and the best share."""
         shares = dict(enumerate(_searched_shares(paired, timed or sentences, dials).tolist()))
         tried.extend(_described(dials[i]) | {"share": share} for i, share in shares.items())
         top = max(shares.values())
         good = [i for i, share in shares.items() if share >= min(top, _NEARLY_BEST * top)]
-        return dials[min(good, key=lambda i: (len(dials[i].layers), -shares[i]))]
+        return dials[min(good, key=lambda i: (len(dials[i].layers), -shares[i]))], top
 
-    clock = best_of(clock_dials(model, reading))
-    best = [clock, best_of(counter_dials(timed or sentences, clock))]
+    clock, share = best_of(clock_dials(model, reading))
+    best = [clock, best_of(counter_dials(timed or sentences, clock, share >= verdict.MIN_SHARE))[0]]
     return _Search(heads, lost, tried, best, "the exit decision" if timed else "free generation")
 
 
