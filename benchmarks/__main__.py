@@ -9,10 +9,10 @@ from importlib.metadata import version
 from benchmarks import harness
 
 NAMES = """
-    study generate families capture judge analyses singular_values streaming patching flow
+    study generate families capture judge analyses singular_values streaming patching sweeps flow
     commands report workers fast_paths
 """.split()  # noqa: SIM905
-ON_REQUEST = ["gpu", "faults", "judge_accuracy", "judge_levels", "demo_accuracy"]
+ON_REQUEST = ["gpu", "faults", "judge_accuracy", "judge_levels", "demo_accuracy", "explain"]
 
 if __name__ == "__main__":
     names = sys.argv[1:] or NAMES

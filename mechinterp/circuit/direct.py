@@ -25,8 +25,8 @@ def _normalised(replay: Replay, stream: Float[Tensor, "column width"]) -> Float[
 def logit_lens(measure: Measure) -> Float[Tensor, "layer *score"]:
     """The measure as it would be if each block were the last. With `lambda x: x` as its score, the logits."""
     replay, points = measure.replay(), [Point(x, OUTPUT) for x in range(len(measure.model.blocks))]
-    with fast_passes(measure.model, 1):
-        streams = replay.states(points).values()
+    with fast_passes(measure.model):
+        streams = replay.read(points).values()
         return torch.cat([measure.scores(replay, _normalised(replay, x)[None]) for x in streams])
 
 

@@ -52,10 +52,10 @@ class Patches:
         sources = columns + len(other) - len(replay)
         self.covered = self.asked & (sources >= alike) & (columns >= alike)
         self.start = replay.first_column(self.covered)
+        rows = sources[self.start :].clamp(min=0).to(measure.model.device)
         with fast_linear(measure.model.stack):
-            shared = other.share_opening(replay, alike)
-            rows = (sources[self.start :] - shared).clamp(min=0).to(measure.model.device)
-            self.states = {point: x[rows] for point, x in other.states(points, shared).items()}
+            self.states = {point: x[rows] for point, x in other.read(points).items()}
+        replay.share_opening(other, min(alike, self.start))
 
     def edit(self, point: Point, amounts: Float[Tensor, "row column #head"]) -> Edit:
         """Each row, column and head goes that share of the way to the donor's state."""

@@ -80,7 +80,7 @@ def smallest_head_set(
             amounts = torch.full_like(promise, (step + 0.5) / _GRADIENT_STEPS, requires_grad=True)
             promise += torch.autograd.grad(value(amounts), amounts)[0]
     ranked = [heads[i] for i in (promise * promise.sum()).argsort(descending=True, stable=True)]
-    with fast_passes(model, len(heads), points):
+    with fast_passes(model, points):
         plain = one_number(measure.scores(replay, replay.unedited()))[0]
         return smallest_set(
             ranked, lambda own: float(value(torch.tensor([x in own for x in heads]).float()) - plain), share

@@ -22,17 +22,14 @@ from mechinterp.errors import UserError
 from mechinterp.take import Take
 
 Score = Callable[[Float[Tensor, "row token"]], Tensor]
-_WORTH_PACKING = 8  # passes
 
 
 @contextmanager
-def fast_passes(model: Backbone, passes: int, points: Iterable[Point] = ()) -> Iterator[None]:
+def fast_passes(model: Backbone, points: Iterable[Point] = ()) -> Iterator[None]:
     """Without gradients, for hooks at `points`. A model that the user has hooked keeps its own modules."""
     steps: AbstractContextManager = torch.no_grad()
     if not model.is_hooked:
-        steps = FastSteps(
-            (model.stack, model.head), passes >= _WORTH_PACKING, not is_passed_by_fusing(points)
-        ).active()
+        steps = FastSteps((model.stack, model.head), False, not is_passed_by_fusing(points)).active()
     with steady_attention(), steps:
         yield
 
@@ -81,7 +78,8 @@ class Measure:
 
     def columns(self, replay: Replay) -> list[int]:
         """Those that it reads."""
-        return [*(len(replay.prompt) - 1 + frame for frame in self.frames), *range(replay.trunk, len(replay))]
+        first = len(replay.prompt) - 1
+        return [*(first + frame for frame in self.frames), *range(replay.trunk, len(replay))]
 
     def scores(
         self, replay: Replay, finals: Float[Tensor, "row column width"]
@@ -115,7 +113,7 @@ class Measure:
             edits = [for_take(edit, row) for row, each in enumerate(group) for edit in each]
             passes.append((replay.hooks(edits, len(group)), len(group)))
         scores = []
-        with fast_passes(self.model, len(passes), (x for hooks, _ in passes for x in hooks.points)):
+        with fast_passes(self.model, (x for hooks, _ in passes for x in hooks.points)):
             for hooks, rows in passes:
                 start = replay.first_column(hooks.chosen(replay.sites_of(rows)).any(0))
                 scores.append(

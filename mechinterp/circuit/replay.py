@@ -114,9 +114,7 @@ class Replay:
             return masks[0]
         return dict(zip(self.model.stack_config.layer_types, masks, strict=False))
 
-    def _pass(
-        self, hooks: Hooks, rows: int, layer: int, start: int, stop: int, last: int | None = None
-    ) -> Any:
+    def _pass(self, hooks: Hooks, rows: int, layer: int, start: int, stop: int) -> Any:
         sites = self.sites_of(rows).at((slice(None), slice(start, stop)))
         inputs = {
             "inputs_embeds": self.embeds[start:stop].expand(rows, -1, -1).clone(),
@@ -127,23 +125,26 @@ class Replay:
         }
         given = self._outputs[layer - 1][start:stop].expand(rows, -1, -1).clone() if layer else None
         with replacing_forwards(dict.fromkeys(self.model.blocks[:layer], lambda *_, **__: given)):
-            return hooks.run(inputs, sites, stock.final_states, last), opening.joined
+            return hooks.run(inputs, sites, stock.final_states), opening.joined
 
-    def _know(self, columns: int) -> None:
+    def _know(self, columns: int, points: Sequence[Point] = ()) -> dict[Point, Tensor]:
+        found = dict[Point, Tensor]()
         if columns > self._known:
-            new, points = dict[Point, Tensor](), [Point(x, OUTPUT) for x in range(len(self.model.blocks))]
-            hooks = self.hooks(taps={x: partial(_keep, new, x) for x in points})
+            outputs = [Point(x, OUTPUT) for x in range(len(self.model.blocks))]
+            hooks = self.hooks(taps={x: partial(_keep, found, x) for x in (*outputs, *points)})
             with torch.no_grad():
                 final, self._pairs = self._pass(hooks, 1, 0, self._known, columns)
-            self._outputs = list(map(torch.cat, zip(self._outputs, [*new.values(), final[0]], strict=True)))
-            self._known = columns
+            new = [*(found[x] for x in outputs), final[0]]
+            self._known, self._outputs = columns, list(map(torch.cat, zip(self._outputs, new, strict=True)))
+        return {point: found[point] for point in points}
 
-    def share_opening(self, other: Self, alike: int) -> int:
-        """Take over what can be of the first `alike` columns, and say how many that is."""
-        shared = min(alike, self.trunk - 1, other.trunk - 1) if other.can_skip() else 0
-        other._know(shared)
-        self._known, self._pairs, self._outputs = shared, other._pairs, [x[:shared] for x in other._outputs]
-        return shared
+    def read(self, points: Sequence[Point]) -> dict[Point, Float[Tensor, "column *width"]]:
+        """The unedited states. It must be the first thing asked."""
+        return self._know(len(self), points)
+
+    def share_opening(self, other: Self, columns: int) -> None:
+        """Take over what `other` has read of its first columns, which are the same as this one's."""
+        self._known, self._pairs, self._outputs = columns, other._pairs, [x[:columns] for x in other._outputs]
 
     def can_skip(self) -> bool:
         def trial(layer: int, start: int) -> Tensor:
@@ -156,15 +157,15 @@ class Replay:
         return self._may_skip and agrees(self.model.stack, "passes that start midway", fast, plain, tolerance)
 
     def finals(
-        self, hooks: Hooks, rows: int = 1, layer: int = 0, start: int = 0, last: int | None = None
+        self, hooks: Hooks, rows: int = 1, layer: int = 0, start: int = 0
     ) -> Float[Tensor, "row column width"]:
-        """The normalised states of `rows` copies of the take, or nothing if the pass ends with block `last`.
+        """The normalised states of `rows` copies of the take.
 
         The hooks see nothing before block `layer` or column `start`, which must be 0 unless `can_skip`.
         """
         self._know(len(self) if layer else start)
-        final = self._pass(hooks, rows, layer, start, len(self), last)[0]
-        if final is None or not start:
+        final = self._pass(hooks, rows, layer, start, len(self))[0]
+        if not start:
             return final
         return torch.cat([self._outputs[-1][:start].expand(rows, -1, -1), final], 1)
 
@@ -178,16 +179,6 @@ class Replay:
         if any(isinstance(edit, Detour) for edit in edits):
             raise UserError("A measure cannot take an nnsight edit. Use mi.Edit, or mi.logits.")
         return Hooks(self.model, dict.fromkeys(range(rows), self.take.text), edits, taps)
-
-    def states(
-        self, points: Sequence[Point], start: int = 0, edits: Sequence[Intervention] = ()
-    ) -> dict[Point, Float[Tensor, "column *width"]]:
-        """From column `start` on."""
-        found: dict[Point, Tensor] = {}
-        taps: dict[Point, Tap] = {x: partial(_keep, found, x) for x in points}
-        with torch.no_grad():
-            self.finals(self.hooks(edits, taps=taps), start=start, last=max(x.layer for x in points))
-        return found
 
     def first_block(self, hooks: Hooks) -> int:
         """That need be run. A block that is passed by still gives its output to an edit."""

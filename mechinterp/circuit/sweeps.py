@@ -34,7 +34,7 @@ class _Grid(NamedTuple):
 
 def _exact(measure: Measure, patches: Patches, grids: dict[Point, _Grid]) -> Iterator[Tensor]:
     replay = patches.replay
-    with fast_passes(measure.model, len(grids), grids):
+    with fast_passes(measure.model, grids):
         plain = one_number(measure.scores(replay, replay.unedited()))
         for point, grid in grids.items():
             effects = plain.new_zeros(len(grid.positions), len(grid.heads))

@@ -1,0 +1,84 @@
+"""Whether `explain` is right: its dial and exit decision by true counts, and random weights."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import mechinterp as mi
+from benchmarks.harness import SMOLLM, at_least, at_most, command, say
+from mechinterp.experiments.circuit.dials import Dial
+from mechinterp.experiments.circuit.sentences import searched_and_held_out
+from mechinterp.experiments.circuit.verdict import KEYS
+from mechinterp.runs.paired import PairedTakes
+from tests import tiny
+
+SEEDS, ASKS, TRIALS = range(10, 18), (-3, -1, 1, 3), 20
+SMALL = {"seeds": [0], "templates": ["t1"], "counts": [2], "analyses": ["behavior"]}
+
+
+def true_counts(sentence, conditions):
+    """[condition, seed], in free generation, up to the most that the exit decision can show."""
+    model, item, most = sentence.model, sentence.item, len(sentence.decision.cuts) + 1
+    edits = [
+        replace(edit, take=row * len(SEEDS) + i)
+        for row, each in enumerate(conditions)
+        for edit in each
+        for i in range(len(SEEDS))
+    ]
+    takes = mi.generate(
+        model, [item.text] * len(conditions), SEEDS, 3 * len(sentence.spoken.take.frames), edits=edits
+    )
+    return np.reshape(
+        [min(mi.true_words(model, x).count(item.target), most) for x in takes], (-1, len(SEEDS))
+    )
+
+
+def on_held_out_sentences(run, layers):
+    """No edit, the dial in each block, and each reading head knocked out."""
+    model, predicted, got, slopes = run.model, [], [], []
+    for sentence in searched_and_held_out(PairedTakes(mi.Workspace.on(run)))[1]:
+        if not sentence.decision:
+            say(f"  {sentence.item.id} has no exit decision")
+            continue
+        dials = [
+            Dial(KEYS, each) for each in (layers, *([x] for x in range(len(model.blocks)) if [x] != layers))
+        ]
+        conditions = [[], *(dial.edits(sentence, asked) for dial in dials for asked in ASKS)]
+        conditions += [
+            [mi.knock_out(x, mi.ALL_FRAMES, head)] for x, head in run.summary["circuit"]["reading_heads"]
+        ]
+        counts = true_counts(sentence, conditions).mean(1)
+        predicted += sentence.decision.under_each(conditions).tolist()
+        got += counts.tolist()
+        slopes.append((counts[1 : 1 + len(ASKS)] - counts[0]) @ ASKS / np.square(ASKS).sum())
+    at_least("true copies got for each one asked", np.mean(slopes), 0.6, "")
+    at_least(
+        f"r of the expected count, over {len(got)} conditions", np.corrcoef(predicted, got)[0, 1], 0.8, ""
+    )
+
+
+def explained(model, folder):
+    run = mi.run(out=folder) if model == "demo" else mi.run(model=model, out=folder, **SMALL)
+    first = command("explain", folder)
+    say(f"{model}: {first}, and again {command('explain', folder)}\n{first.result}")
+    if model == "demo":
+        at_most("seconds", first.seconds, 120, "")
+    if run.speaks and (clock := run.summary["circuit"].get("clock")):
+        on_held_out_sentences(run, clock["layers"])
+
+
+def main(models=("demo", "demo-twin", "demo-letters", f"text:{SMOLLM}")):
+    with tempfile.TemporaryDirectory() as scratch:
+        for number, model in enumerate(models):
+            explained(model, Path(scratch, str(number)))
+        verdicts = []
+        for seed in range(TRIALS):
+            model = f"text:{tiny.save_text_model('llama', Path(scratch, f'random {seed}'), seed)}"
+            verdicts.append(
+                mi.explain(mi.run(model=model, out=Path(scratch, f"run {seed}"), **SMALL)).summary["verdict"]
+            )
+        at_least(
+            f'"not found" on {TRIALS} random models', 100 * verdicts.count("not found") / TRIALS, 95, "%"
+        )
