@@ -156,6 +156,7 @@ def say(demo):
 @pytest.fixture
 def counter_family(monkeypatch):
     monkeypatch.setitem(registry.ADAPTERS, "counter", registry.Adapter("tests.counter:Counter"))
+    monkeypatch.setitem(registry.ADAPTERS, "tally", registry.Adapter("tests.tally:Tally"))
 
 
 @pytest.fixture

@@ -1,12 +1,16 @@
 """What every autoregressive family must do. The extras' tests use it too."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
 import mechinterp as mi
 from mechinterp.engine.conformance import conformance
+from mechinterp.experiments.circuit.dials import clock_dials
+from mechinterp.experiments.circuit.reading_heads import reading_heads
 from tests.released import TEXTS
 
 
@@ -42,6 +46,28 @@ def assert_edits_reach_attention(model, texts):
             assert max((forced[key] - plain[key]).abs().max() for key in forced) > 1e-3
 
 
+def assert_can_be_explained(model, text):
+    """Random weights give `explain` nothing to work on, so its parts are given frames at random."""
+    rng = np.random.default_rng(0)
+    frames = np.stack([rng.choice(ids, 18) for ids in model.ordinary_ids], 1)
+    longer, exact = mi.Take("longer", f"{text} more", frames), mi.Take("exact", text, frames[::-1][:12])
+    count = mi.exit_decision(model, text, longer, [2, 5, 8, 11, 14], exact, [2, 5], temperature=50)
+    knocked = count([mi.knock_out(0, mi.WHOLE_TAKE, 1)]) - count()
+    assert mi.patch_sweep(count, None).effect[1] == pytest.approx(float(knocked), abs=2e-5)
+    assert mi.patch_sweep(count, f"So {text}", "attn.hook_k", method="attribution").effect.abs().sum() > 0
+    assert mi.direct_attribution(count).effect.abs().sum() > 0
+    assert float(mi.logit_lens(count)[-1]) == pytest.approx(float(count()), abs=1e-4)
+    assert reading_heads(model, [longer])[1].moving_attention.max() > 0
+    spoken, plain = SimpleNamespace(take=longer), mi.logits(model, longer)
+    sentence = SimpleNamespace(
+        model=model, spoken=spoken, period=2, first_moved_character=2, first_moved_frame=4
+    )
+    moves = [
+        (mi.logits(model, longer, x.edits(sentence, 1)) - plain).abs().max() for x in clock_dials(model, [])
+    ]
+    assert max(moves) > 1e-4
+
+
 def assert_conforms(name, **loading):
     for dtype in ("bfloat16", "float32"):
         model = mi.load(name, dtype=dtype, **loading)
@@ -55,6 +81,7 @@ def assert_conforms(name, **loading):
             mi.generate(model, take.text, seeds=1, max_frames=budget)[0].frames, take.frames
         )
     assert_edits_reach_attention(model, TEXTS)
+    assert_can_be_explained(model, TEXTS[1])
     spans = model.prompt(TEXTS[1]).text_spans
     assert "".join(TEXTS[1][start:end] for start, end in spans) == TEXTS[1]
     return model

@@ -13,6 +13,7 @@ from mechinterp.circuit.head_sets import smallest_set
 from mechinterp.circuit.replay import Branch
 from tests import tiny
 from tests.conftest import DEVICES
+from tests.every_family import assert_can_be_explained
 from tests.test_backbones import Streaming
 
 FRAMES = np.random.default_rng(0).integers(250, size=9)
@@ -119,6 +120,12 @@ def test_each_branch_is_read_as_if_it_alone_had_been_said(checkpoints, tmp_path,
     measure = mi.Measure(model, take, lambda logits: logits[1:], [0], branches)
     close(measure(edits), torch.cat(rows))
     close(measure.under_each([[], edits])[1], torch.cat(rows))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_every_part_of_explain_runs(checkpoints, family, device):
+    assert_can_be_explained(mi.load(checkpoints[family], device=device, dtype="float32"), TAKE.text)
 
 
 def test_direct_effects_and_the_lens(pair):

@@ -25,7 +25,7 @@ from tests.runs import write_flow_recipe
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need a large download or a cluster, or repeat a slow command that another test runs.
-ONLY_PARSED = re.compile(r"llasa-[18]b|audit|all-experiments|--list|--data")
+ONLY_PARSED = re.compile(r"llasa-[18]b|audit|explain|all-experiments|--list|--data")
 NARROW = {
     "templates": ["t3"],
     "counts": [8],

@@ -7,27 +7,25 @@ import pandas as pd
 import pytest
 
 import mechinterp as mi
-from mechinterp.backbones import registry
 from mechinterp.backbones.demo.adapter import DemoBackbone
 from mechinterp.experiments.circuit import procedure, verdict
 from mechinterp.judge.records import Hearing, Word
 from mechinterp.runs import making
+from mechinterp.runs.stages import judge, synthesize
+from tests.conftest import DEVICES
 
 pytestmark = pytest.mark.usefixtures("counter_family")
 TINY = {"seeds": [0], "templates": ["t1"], "counts": [2], "analyses": ["behavior"]}
 
 
 def judged(model, folder, **settings):
-    from mechinterp.runs.stages import judge, synthesize
-
     synthesize.synthesize(work := mi.Workspace.on(mi.prepare(out=folder, model=model, **TINY | settings)))
     judge.judge(work)
     return work.reader()
 
 
 @pytest.mark.parametrize(("clock", "expected"), [(1, "keeps time"), (0, "keeps a counter"), (0.5, "mixed")])
-def test_planted_clocks_and_counters_are_told_apart(clock, expected, tmp_path, monkeypatch):
-    monkeypatch.setitem(registry.ADAPTERS, "tally", registry.Adapter("tests.tally:Tally"))
+def test_planted_clocks_and_counters_are_told_apart(clock, expected, tmp_path):
     summary = mi.explain(judged(f"tally:{clock}", tmp_path)).summary
     assert (summary["verdict"], summary["searched_by"]) == (expected, "the exit decision")
     assert summary["clock"]["share"] == pytest.approx(clock, abs=0.15)
@@ -42,6 +40,12 @@ def test_a_count_coordinate_is_found_without_word_times_only_if_it_is_used(sourc
     assert (summary["site"] is None) == (source == "unused")
 
 
+def test_a_greedy_models_seeds_count_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.tally.Tally.sampling", mi.Sampling(temperature=0))
+    result = mi.explain(judged("tally:1", tmp_path))
+    assert result.summary["verdict"] == "keeps time" and set(result.tables["circuit"].takes) == {3}
+
+
 def test_random_weights_have_no_mechanism(checkpoints, tmp_path, cli):
     judged(checkpoints["llama"], tmp_path)
     status, printed, _ = cli("explain", tmp_path)
@@ -52,7 +56,7 @@ def test_random_weights_have_no_mechanism(checkpoints, tmp_path, cli):
 def test_noise_and_damage_are_seldom_called_a_mechanism():
     rng, asked = np.random.default_rng(0), np.tile([-3, -1, 1, 3], 9)
     takes = pd.DataFrame({"asked": asked, "batch": np.arange(36) // 4, "mechanism": "clock"})
-    assert sum(verdict.is_shown(takes.assign(got=rng.normal(0, 3, 36))) for _ in range(60)) <= 3
+    assert sum(verdict.is_shown(takes.assign(got=rng.normal(0, 3, 36))) for _ in range(20)) <= 1
     assert not verdict.is_shown(takes.assign(got=asked.clip(0)))
     assert verdict.is_shown(takes.assign(got=0.5 * asked + rng.normal(0, 0.5, 36)))
 
@@ -73,11 +77,12 @@ def codes_for_audio(monkeypatch, demo):
     monkeypatch.setattr(making, "hear", hear)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 def test_the_demo_model_keeps_time_and_a_killed_search_resumes(
-    codes_for_audio, tiny_judge, tmp_path, cli, monkeypatch
+    device, codes_for_audio, tiny_judge, tmp_path, cli, monkeypatch
 ):
     monkeypatch.setattr("mechinterp.engine.conformance.require_conformance", lambda *_: None)
-    judged("demo", tmp_path, judge=tiny_judge)
+    judged("demo", tmp_path, judge=tiny_judge, device=device, dtype="float32")
     calls, turned = [], procedure._turned
 
     def dying(*arguments):

@@ -47,7 +47,12 @@ def shared_folder(tmp_path_factory):
 
 
 def test_every_recipe_is_run_here():
-    assert {path.stem for path in ROOT.glob("analyses/*.py")} == {*RECIPES, "judge_audit", "stop_logit"}
+    assert {path.stem for path in ROOT.glob("analyses/*.py")} == {
+        *RECIPES,
+        "judge_audit",
+        "own_behaviour",
+        "stop_logit",
+    }
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -62,6 +67,12 @@ def test_the_stop_logits_parts_add_up(capsys):
     recipe("stop_logit")()
     parts, whole = re.findall(r"-?\d+\.\d+", capsys.readouterr().out)[-2:]
     assert float(parts) == pytest.approx(float(whole), abs=0.002)
+
+
+def test_the_recipe_for_ones_own_behaviour_finds_it_and_moves_it(capsys):
+    recipe("own_behaviour")()
+    printed = capsys.readouterr().out
+    assert "[(3, 0), (3, 2), (3, 3)]" in printed and printed.endswith("True\n")
 
 
 def test_the_audit_recipe(say, tmp_path, capsys):

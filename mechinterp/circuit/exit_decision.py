@@ -109,16 +109,17 @@ def _true_cuts(
     temperature: float,
 ) -> Int[np.ndarray, " copy"]:
     """A copy surely ends where a text with `fewer` would best leave, and others where the same fits."""
-    cuts = choices.ravel().tolist()
 
     def at_each_choice(text: str, clip: Frames) -> Float[np.ndarray, "copy choice"]:
         def score(logits: Float[Tensor, "row token"]) -> Tensor:
-            return _openings(logits[len(cuts) :], logits[: len(cuts)], clip, temperature)
+            return _openings(logits[len(choices) :], logits[: len(choices)], clip, temperature)
 
-        take = Take(longer.id, text, longer.frames[: max(cuts) + 1])
-        return Measure(model, take, score, cuts, _branches(cuts, clip))().view(choices.shape).cpu().numpy()
+        # A pass for each choice, since the logits of all at once can take gigabytes.
+        take = Take(longer.id, text, longer.frames[: choices.max() + 1])
+        each = (Measure(model, take, score, cuts, _branches(cuts, clip))() for cuts in choices.T.tolist())
+        return torch.stack([*each], 1).cpu().numpy()
 
-    sure = cuts[at_each_choice(fewer, leaving).argmax()]
+    sure = choices.ravel()[at_each_choice(fewer, leaving).argmax()]
     fits = at_each_choice(longer.text, longer.frames[sure : sure + len(leaving)])
     best, fit = np.take_along_axis(choices, fits.argmax(1)[:, None], 1)[:, 0], fits.max(1)
     # A take that has lost its place slurs its last copies, and a judge may miss one. It is used up to there.

@@ -122,8 +122,10 @@ def find_mechanism(work: Workspace) -> Result:
 
     search = _Search(*kept("search", partial(_search, paired, searched)))
     dials, rows = [Dial(*dial) for dial in search.best], []
-    with progress("Confirming in free generation", len(held_out) * len(_SEEDS)) as advance:
-        for sentence, seed in ((x, seed) for x in held_out for seed in _SEEDS):
+    # A greedy model's seeds are one take, and would narrow the interval falsely.
+    baselines = [(x, seed) for x in held_out for seed in (_SEEDS if x.temperature else _SEEDS[:1])]
+    with progress("Confirming in free generation", len(baselines)) as advance:
+        for sentence, seed in baselines:
             asks = -sentence.most_asked, -1, 1, sentence.most_asked
             turns = [(dial, asked) for dial in dials for asked in asks]
             rows += kept(f"{sentence.item.text} {seed}", partial(_turned, paired, sentence, seed, turns))

@@ -1,11 +1,12 @@
 """The sentences that the mechanism is searched on and confirmed on, with their takes and word times."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from mechinterp.analysis.attention import unit_columns
 from mechinterp.circuit.exit_decision import FEWEST_COPIES, ExitDecision, exit_decision
@@ -15,7 +16,7 @@ from mechinterp.runs.paired import PairedTakes
 from mechinterp.stimuli import CONTROL, REPEATED, Item, items_of
 from mechinterp.take import Take
 
-_COUNTS = (12, 8, 6)  # the first that the model nearly gets right is used
+_COUNTS, _NEARLY = (12, 8, 6), 0.2
 _MIN_K, _FORCED_BEYOND, _TEMPLATES_A_SIDE = 5, 8, 3
 
 
@@ -34,18 +35,25 @@ class Speaker:
         self._takes, self._copies = work.takes.set_index("take_id"), work.copies
         self._spoken: dict[Item, Spoken] = {}
 
+    def say_all(self, items: Iterable[Item]) -> None:
+        """In one batch."""
+        paired, work = self.paired, self.paired.work
+        wanted = [Request(x, work.study.seeds[0]) for x in dict.fromkeys(items) if x not in self._spoken]
+        takes = dict(zip(wanted, paired.free(x[:2] for x in wanted), strict=True))
+        rows, copies = self._takes, self._copies
+        if new := [x for x in wanted if x != work.requests.get(x.id)]:
+            rows = paired.scored([(x.item, takes[x]) for x in new]).set_axis([x.id for x in new])
+            timed = work.copies_in({x.id: (x.item, paired.words(takes[x], rows.output[x.id])) for x in new})
+            rows, copies = pd.concat([rows, self._takes]), pd.concat([timed, copies])
+        for request, take in takes.items():
+            row, last = rows.loc[request.id], copies.last_frame[copies.take_id == request.id]
+            ends = (last + 1).clip(upper=len(take.frames)).tolist()
+            rising, is_whole = (np.diff([0, *ends]) > 0).all(), not (row.degenerate or row.hit_cap)
+            self._spoken[request.item] = Spoken(take, int(row["count"]), is_whole, ends if rising else [])
+
     def say(self, item: Item) -> Spoken:
         if item not in self._spoken:
-            paired, request = self.paired, Request(item, self.paired.work.study.seeds[0])
-            (take,) = paired.free([request[:2]])
-            if request == paired.work.requests.get(request.id):
-                row, copies = self._takes.loc[request.id], self._copies[self._copies.take_id == request.id]
-            else:
-                row = paired.scored([(item, take)]).iloc[0]
-                copies = paired.work.copies_in({request.id: (item, paired.words(take, row.output))})
-            ends = (copies.last_frame + 1).clip(upper=len(take.frames)).tolist()
-            timed = ends if (np.diff([0, *ends]) > 0).all() else []
-            self._spoken[item] = Spoken(take, int(row["count"]), not (row.degenerate or row.hit_cap), timed)
+            self.say_all([item])
         return self._spoken[item]
 
 
@@ -54,12 +62,13 @@ class Sentence:
 
     def __init__(self, speaker: Speaker, items: Sequence[Item], k: int) -> None:
         self._say, self.model = speaker.say, speaker.paired.model
-        self._temperature = speaker.paired.work.plan.sampling["temperature"]
+        self.temperature = speaker.paired.work.plan.sampling["temperature"]
         self._runs = sorted((x for x in items if x.family == REPEATED), key=lambda x: x.k)
         self.item = min(_inner(self._runs), key=lambda x: abs(x.k - k))
         place = self._runs.index(self.item)
         self.fewer, self.more = self._runs[place - 1], self._runs[place + 1]
-        self._controls = sorted((x for x in items if x.family == CONTROL), key=lambda x: abs(x.k - k))
+        self.longer = next((x for x in self._runs if x.k >= self.item.k + _FORCED_BEYOND), self._runs[-1])
+        self.controls = sorted((x for x in items if x.family == CONTROL), key=lambda x: abs(x.k - k))[:1]
         self.first_moved = self.item.k // 3  # copies before it keep the model's footing
         self.most_asked = 3 if self.item.k >= 8 else 2
 
@@ -72,9 +81,13 @@ class Sentence:
         return self.spoken.count >= 2
 
     @property
+    def is_nearly_right(self) -> bool:
+        return self.spoken.is_whole and abs(self.spoken.count - self.item.k) <= _NEARLY * self.item.k
+
+    @property
     def control(self) -> Take | None:
         """A take of words that do not repeat, if the model read most of them."""
-        return next((x.take for c in self._controls[:1] if 2 * (x := self._say(c)).count >= c.k), None)
+        return next((x.take for c in self.controls if 2 * (x := self._say(c)).count >= c.k), None)
 
     @cached_property
     def period(self) -> float:
@@ -105,11 +118,11 @@ class Sentence:
         exact = next(
             (x for item in shorter[::-1] if (x := self._say(item)).is_whole and len(x.ends) == item.k), None
         )
-        longer = self._say(next((x for x in self._runs if x.k >= forced), self._runs[-1]))
+        longer = self._say(self.longer)
         try:
             return exact and exit_decision(
                 self.model, self.item.text, longer.take, longer.ends, exact.take, exact.ends, forced,
-                self._temperature,
+                self.temperature,
             )  # fmt: skip
         except UserError:
             return None
@@ -131,9 +144,11 @@ def searched_and_held_out(paired: PairedTakes) -> tuple[list[Sentence], list[Sen
     """The run's own templates if two have counts enough, since they may be in the model's only language."""
     own, speaker = _templates(paired.work.own_items), Speaker(paired)
     templates = (own if len(own) >= 2 else _templates(items_of("core")))[: 2 * _TEMPLATES_A_SIDE]
-    half = len(templates) // 2
-    for k in _COUNTS:
-        searched = [Sentence(speaker, items, k) for items in templates[:half]]
-        if 2 * sum(abs(x.spoken.count - x.item.k) <= 1 for x in searched) >= len(searched):
-            break
-    return searched, [Sentence(speaker, items, k) for items in templates[half:]]
+    sentences, half = dict[int, Sentence](), len(templates) // 2
+    for k in _COUNTS:  # a count that is already lost cannot be seen to move
+        lost = [i for i in range(len(templates)) if i not in sentences or not sentences[i].is_nearly_right]
+        sentences |= {i: Sentence(speaker, templates[i], k) for i in lost}
+        speaker.say_all(x.item for x in sentences.values())
+    searched, held_out = [*sentences.values()][:half], [*sentences.values()][half:]
+    speaker.say_all(item for x in searched if x.is_said for item in (x.longer, *x.controls))
+    return searched, held_out
