@@ -1,6 +1,6 @@
 """Which heads carry a behaviour of your own? Here: saying "blue" where the text has it, and not "green".
 
-To adapt it, change the two texts and the score.
+To adapt it, change the score and the two texts, which must have as many tokens as each other.
 """
 
 import sys
@@ -16,7 +16,10 @@ def main(
 
     # The behaviour shows at the first frame for which the donor's text predicts something else.
     own, theirs = mi.logits(backbone, [take, mi.Take("donor", donor, take.frames)])
-    frame = int((own.softmax(1) - theirs.softmax(1)).abs().sum(1).gt(1).int().argmax())
+    changed = (own.softmax(1) - theirs.softmax(1)).abs().sum(1).gt(1).nonzero()
+    if not len(changed) or len(backbone.prompt(text)) != len(backbone.prompt(donor)):
+        sys.exit("The donor's text must have as many tokens, and change what is said.")
+    frame = int(changed[0])
     right, wrong = own[frame].argmax(), theirs[frame].argmax()
     measure = mi.Measure(backbone, take, lambda logits: logits[0, right] - logits[0, wrong], frames=[frame])
     print(f"At frame {frame} the right token leads by {measure():.2f}.")

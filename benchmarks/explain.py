@@ -5,12 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import mechinterp as mi
 from benchmarks.harness import SMOLLM, at_least, at_most, command, say
 from mechinterp.experiments.circuit.dials import Dial
 from mechinterp.experiments.circuit.sentences import searched_and_held_out
-from mechinterp.experiments.circuit.verdict import KEYS
+from mechinterp.experiments.circuit.verdict import KEYS, SAID, is_shown
 from mechinterp.runs.paired import PairedTakes
 from tests import tiny
 
@@ -18,20 +19,20 @@ SEEDS, ASKS, TRIALS = range(10, 18), (-3, -1, 1, 3), 20
 SMALL = {"seeds": [0], "templates": ["t1"], "counts": [2], "analyses": ["behavior"]}
 
 
-def true_counts(sentence, conditions):
+def true_counts(sentence, conditions, seeds=SEEDS):
     """[condition, seed], in free generation, up to the most that the exit decision can show."""
     model, item, most = sentence.model, sentence.item, len(sentence.decision.cuts) + 1
     edits = [
-        replace(edit, take=row * len(SEEDS) + i)
+        replace(edit, take=row * len(seeds) + i)
         for row, each in enumerate(conditions)
         for edit in each
-        for i in range(len(SEEDS))
+        for i in range(len(seeds))
     ]
     takes = mi.generate(
-        model, [item.text] * len(conditions), SEEDS, 3 * len(sentence.spoken.take.frames), edits=edits
+        model, [item.text] * len(conditions), seeds, 3 * len(sentence.spoken.take.frames), edits=edits
     )
     return np.reshape(
-        [min(mi.true_words(model, x).count(item.target), most) for x in takes], (-1, len(SEEDS))
+        [min(mi.true_words(model, x).count(item.target), most) for x in takes], (-1, len(seeds))
     )
 
 
@@ -59,12 +60,30 @@ def on_held_out_sentences(run, layers):
     )
 
 
+def with_random_dials(run):
+    """A null that has a count to move, as random weights do not: directions a tenth of the state's size."""
+    model, rng, shown = run.model, np.random.default_rng(0), 0
+    sentences = [x for x in searched_and_held_out(PairedTakes(mi.Workspace.on(run)))[1] if x.decision]
+    for trial in range(TRIALS):
+        name, rows = f"blocks.{(layer := trial % (len(model.blocks) - 1))}.hook_out", []
+        states = mi.activations(model, sentences[0].spoken.take, [name])[name]
+        vector = 0.1 * float(states.square().mean().sqrt()) * rng.standard_normal(states.shape[1])
+        for sentence in sentences:
+            dial = Dial(SAID, [layer], vector.tolist())
+            plain, *moved = true_counts(sentence, [[], *(dial.edits(sentence, x) for x in ASKS)], SEEDS[:3])
+            for asked, counts in zip(ASKS, moved, strict=True):
+                rows += [(f"{sentence.item.id} {i}", asked, got) for i, got in enumerate(counts - plain)]
+        shown += is_shown(pd.DataFrame(rows, columns=["batch", "asked", "got"]))
+    at_most(f"random dials said to work, of {TRIALS}", 100 * shown / TRIALS, 5, "%")
+
+
 def explained(model, folder):
     run = mi.run(out=folder) if model == "demo" else mi.run(model=model, out=folder, **SMALL)
     first = command("explain", folder)
     say(f"{model}: {first}, and again {command('explain', folder)}\n{first.result}")
     if model == "demo":
         at_most("seconds", first.seconds, 120, "")
+        with_random_dials(run)
     if run.speaks and (clock := run.summary["circuit"].get("clock")):
         on_held_out_sentences(run, clock["layers"])
 

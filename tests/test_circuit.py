@@ -82,6 +82,8 @@ def test_a_longer_donor_is_lined_up_from_the_end_and_none_is_zeros(checkpoints, 
     for fast in (True, False):
         with mi.fast_paths(fast):
             close(mi.patch_sweep(measure, longer, name[9:], "block", mi.characters(), [1]).effect, expected)
+    shorter = mi.patch_sweep(measure, "so big", "hook_resid_pre", "position", layers=1)
+    assert shorter.position[shorter.effect.isna()].tolist() == [3, 4, 5, 6, 7]  # "very "
     knocked = measure.under_each([[mi.knock_out(2, range(3, 8), head)] for head in range(4)]) - measure()
     close(mi.patch_sweep(measure, None, where=range(3, 8), layers=[2]).effect, knocked)
     close(
@@ -106,13 +108,11 @@ def test_each_branch_is_read_as_if_it_alone_had_been_said(checkpoints, tmp_path,
         Branch(0, take.frames[3:4]),
         Branch(len(take.frames), take.frames[:2]),
     ]
-    edits = [
-        mi.Edit(
-            "blocks.1.attn.hook_attn_scores",
-            range(2, 99),
-            lambda x, sites: x + torch.arange(x.shape[2]).clamp(max=2),
-        )
-    ]
+
+    def favour_own(scores, sites):
+        return scores + 2 * (torch.arange(scores.shape[2]) == sites.positions[:, None, None])
+
+    edits = [mi.Edit("blocks.0.attn.hook_attn_scores", range(2, 99), favour_own)]
     said = [replace(take, frames=np.concatenate([take.frames[:at], x])) for at, x in branches]
     rows = [
         x[at + 1 :] for (at, _), x in zip(branches, mi.logits(model, said, edits, stop=True), strict=True)
@@ -183,6 +183,11 @@ def test_the_expected_count_predicts_free_generation_from_rough_times(demo):
     free = np.reshape([mi.true_words(demo, take).count("no") for take in takes], (-1, 4)).mean(1)
     np.testing.assert_allclose(decision.under_each(conditions), free, atol=0.7)
     assert np.ptp(free) > 3 and decision.chances().cummax(0).values[8:10].round().tolist() == [0, 1]
+    longer, ends = said(12)
+    missed = mi.exit_decision(demo, text, longer, np.delete(ends, 1), *said(4), copies=16)
+    assert missed.cuts == decision.cuts
+    with pytest.raises(mi.UserError, match="would not have left the run after 6"):
+        mi.exit_decision(demo, text, *said(12), *said(4), copies=6)
     by = torch.tensor(3.0, requires_grad=True)
     decision([mi.shift_text([3], 21, by)], gradients=True).backward()
     step = decision.under_each([[mi.shift_text([3], 21, x)] for x in (2.95, 3.05)]).diff() / 0.1
@@ -198,6 +203,11 @@ def test_the_expected_count_predicts_free_generation_from_rough_times(demo):
         (lambda x: mi.patch_sweep(x, None, by="heads"), "Did you mean 'head'"),
         (lambda x: mi.patch_sweep(x, None, where=range(50, 60)), "no position"),
         (lambda x: mi.patch_sweep(mi.Measure(x.model, TAKE, abs), None), "one number"),
+        (lambda x: mi.patch_sweep(x, "so big", where=mi.characters(3, 7)), "prompt is shorter"),
+        (lambda x: mi.patch_sweep(x.model, None), "Expected an mi.Measure"),
+        (lambda x: mi.direct_attribution(mi.Measure(x.model, TAKE, torch.argmax)), "has a gradient"),
+        (lambda x: x([mi.knock_out(0, range(50, 60), 0)]), "reaches no position"),
+        (lambda x: x.under_each([mi.knock_out(0, range(5), 0)]), "must be a list"),
         (lambda x: mi.Measure(x.model, TAKE, difference, [10]), "from 0 to 9"),
         (lambda x: mi.exit_decision(x.model, "no", TAKE, [1, 3, 2, 4], TAKE, [1]), "must rise"),
     ],

@@ -40,6 +40,13 @@ def test_a_count_coordinate_is_found_without_word_times_only_if_it_is_used(sourc
     assert (summary["site"] is None) == (source == "unused")
 
 
+def test_without_word_times_a_clock_is_still_a_clock(tmp_path, monkeypatch):
+    monkeypatch.setattr(making, "timed_words", lambda *_: [])
+    summary = mi.explain(judged("tally:1", tmp_path)).summary
+    assert (summary["verdict"], summary["counter"]) == ("keeps time", None)
+    assert set(summary["frames_a_copy"].values()) == {2} and "word times" in summary["reason"]
+
+
 def test_a_greedy_models_seeds_count_once(tmp_path, monkeypatch):
     monkeypatch.setattr("tests.tally.Tally.sampling", mi.Sampling(temperature=0))
     result = mi.explain(judged("tally:1", tmp_path))

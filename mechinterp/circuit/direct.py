@@ -5,7 +5,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechinterp.circuit.measure import Measure, differentiable, fast_passes, one_number
+from mechinterp.circuit.measure import (
+    Measure,
+    checked_measure,
+    differentiable,
+    fast_passes,
+    gradients_of,
+    one_number,
+)
 from mechinterp.circuit.replay import Replay
 from mechinterp.engine.hooks import Edit, Tap
 from mechinterp.engine.points import ATTENTION_OUT, HEADS, INPUT, MLP_OUT, OUTPUT, Point, sublayer_at
@@ -24,7 +31,10 @@ def _normalised(replay: Replay, stream: Float[Tensor, "column width"]) -> Float[
 
 def logit_lens(measure: Measure) -> Float[Tensor, "layer *score"]:
     """The measure as it would be if each block were the last. With `lambda x: x` as its score, the logits."""
-    replay, points = measure.replay(), [Point(x, OUTPUT) for x in range(len(measure.model.blocks))]
+    replay, points = (
+        checked_measure(measure).replay(),
+        [Point(x, OUTPUT) for x in range(len(measure.model.blocks))],
+    )
     with fast_passes(measure.model):
         streams = replay.read(points).values()
         return torch.cat([measure.scores(replay, _normalised(replay, x)[None]) for x in streams])
@@ -57,7 +67,7 @@ def direct_attribution(measure: Measure) -> pd.DataFrame:
     For a difference of logits the effects sum to it, biases apart; for other scores they are its slope.
     A block that normalises its attention's output has one row for all its heads.
     """
-    model, replay, seen = measure.model, measure.replay(), dict[Point, Tensor]()
+    model, replay, seen = checked_measure(measure).model, measure.replay(), dict[Point, Tensor]()
     first, last = Point(0, INPUT), Point(len(model.blocks) - 1, OUTPUT)
     parts = [Point(x, place) for x in range(len(model.blocks)) for place in (ATTENTION_OUT, MLP_OUT)]
 
@@ -73,7 +83,7 @@ def direct_attribution(measure: Measure) -> pd.DataFrame:
     rows: list[tuple[str, int, int | None, float]] = []
     with differentiable(model):
         final = replay.finals(hooks)
-        (gradient,) = torch.autograd.grad(one_number(measure.scores(replay, final)), final)
+        (gradient,) = gradients_of(one_number(measure.scores(replay, final)), [final])
         with torch.no_grad():
             slope = _through_frozen_norm(replay, seen[last][0], final[0], gradient[0])
         for point in (first, *parts):

@@ -42,6 +42,7 @@ class Patches:
         self.asked = self.covered = where.holds(replay.sites, where.text_positions(replay.prompt))[0]
         if not self.asked.any():
             raise UserError("The take has no position where the patches were asked for.")
+        self.unmatched = torch.zeros_like(self.asked)  # in a longer prompt than the donor's
         if donor is None:
             self.start = replay.first_column(self.covered)
             return
@@ -50,7 +51,12 @@ class Patches:
             raise UserError("Scores and patterns can be patched only from a prompt of the same length.")
         columns, alike = torch.arange(len(replay)), shared_with_previous([replay.embeds, other.embeds])[1]
         sources = columns + len(other) - len(replay)
-        self.covered = self.asked & (sources >= alike) & (columns >= alike)
+        self.unmatched = (columns >= alike) & (sources < alike)
+        self.covered = self.asked & (columns >= alike) & ~self.unmatched
+        if self.unmatched[self.asked].all():
+            raise UserError(
+                "The donor's prompt is shorter, and has no position for those that were asked for."
+            )
         self.start = replay.first_column(self.covered)
         rows = sources[self.start :].clamp(min=0).to(measure.model.device)
         with fast_linear(measure.model.stack):

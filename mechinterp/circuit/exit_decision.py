@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice, pairwise, starmap
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechinterp.backbones.protocol import Backbone, autoregressive
@@ -21,13 +22,14 @@ from mechinterp.circuit.replay import Branch
 from mechinterp.engine.hooks import Intervention
 from mechinterp.engine.teacher import checked_frames
 from mechinterp.errors import UserError
+from mechinterp.sampling import Sampling
 from mechinterp.take import Take
 
 Frames = Int[np.ndarray, "frame codebook"]
 _COMPARED_S = 0.24  # of speech, on either side of the choice
 _TIME_ERROR_S = 0.16  # in a recogniser's word times
 FEWEST_COPIES = 4
-_SLURRED_NATS, _UNEVEN = 8, 0.6  # from the median copy's fit, and as a share of its length
+_SLURRED_NATS, _TOO_SHORT = 8, 0.4  # from the median copy's fit, and as a share of its length
 _GREEDY_TEMPERATURE = 0.1  # nearly a hard choice, and still differentiable
 
 
@@ -105,6 +107,7 @@ def _true_cuts(
     longer: Take,
     fewer: str,
     choices: Int[np.ndarray, "copy choice"],
+    heard: Bool[np.ndarray, " copy"],
     leaving: Frames,
     temperature: float,
 ) -> Int[np.ndarray, " copy"]:
@@ -122,10 +125,21 @@ def _true_cuts(
     sure = choices.ravel()[at_each_choice(fewer, leaving).argmax()]
     fits = at_each_choice(longer.text, longer.frames[sure : sure + len(leaving)])
     best, fit = np.take_along_axis(choices, fits.argmax(1)[:, None], 1)[:, 0], fits.max(1)
-    # A take that has lost its place slurs its last copies, and a judge may miss one. It is used up to there.
-    gaps = np.diff(best) / np.median(np.diff(best))
-    sound = (fit > np.median(fit) - _SLURRED_NATS) & np.append(True, abs(gaps - 1) < _UNEVEN)
-    return np.unique(best[: max(np.cumprod(sound).sum(), FEWEST_COPIES)])
+    fitting = fit > np.median(fit[heard]) - _SLURRED_NATS
+    best, fitting = best[heard | fitting], fitting[heard | fitting]  # the rest were pauses
+    # A take that has lost its place slurs its last copies, so it is used only up to there.
+    sound = np.cumprod(fitting & np.append(True, np.diff(best) > _TOO_SHORT * np.median(np.diff(best)))).sum()
+    if sound < FEWEST_COPIES - 1:
+        raise UserError(
+            f"The longer take's copies do not end near the frames given, from copy {sound + 1} on."
+        )
+    return best[:sound]
+
+
+def _with_missed(ends: Int[np.ndarray, " copy"], period: int) -> Int[np.ndarray, " copy"]:
+    """With more in each gap that has room for them, since a judge may miss a copy."""
+    steps = (np.linspace(a, b, max(round((b - a) / period), 1) + 1)[1:] for a, b in pairwise(ends))
+    return np.concatenate([ends[:1], *steps]).round().astype(int)
 
 
 def _lengthened(cuts: Int[np.ndarray, " copy"], copies: int) -> tuple[Int[np.ndarray, " frame"], list[int]]:
@@ -147,19 +161,20 @@ def exit_decision(
     """A measure of how many copies the model would say of `text`.
 
     `longer` is a take of the same sentence with more copies, and `exact` one that leaves its run rightly.
-    Their `ends` are the frames at which each copy has ended, roughly. `copies` are forced, by default as
+    Their `ends` are roughly where each copy has ended, from the first on. `copies` are forced, by default as
     many as `longer` has, and no count above that can be measured.
     """
     model = autoregressive(model)
     longer, exact = (replace(x, frames=checked_frames(model, x).cpu().numpy()) for x in (longer, exact))
     ends = _checked_ends("longer_ends", longer_ends, longer, FEWEST_COPIES)
     last = _checked_ends("exact_ends", exact_ends, exact, 1)[-1]
-    copies = copies or len(ends)
-    if len(longer.text) <= len(exact.text) or copies < 2:
-        raise UserError(
-            "The longer take's text needs more copies than the exact take's, and copies 2 or more."
-        )
-    heat = (model.sampling.temperature if temperature is None else temperature) or _GREEDY_TEMPERATURE
+    copies = len(ends) if copies is None else copies
+    if len(longer.text) <= len(exact.text):
+        raise UserError("The longer take's text must have more copies than the exact take's.")
+    if not isinstance(copies, Integral) or copies < 2:
+        raise UserError(f"copies must be a whole number from 2 up, not {copies!r}.")
+    sampling = model.sampling if temperature is None else Sampling().updated(temperature=temperature)
+    heat = sampling.temperature or _GREEDY_TEMPERATURE
     rate, period = model.frame_rate or 0, int(np.median(np.diff(ends)))
     slack = min(round(_TIME_ERROR_S * rate), (period - 1) // 2)
 
@@ -170,11 +185,17 @@ def exit_decision(
     start = near.start + int(np.argmax(surprise >= min(surprise.max(), surprise.max() / 2)))
     leaving = exact.frames[start : start + min(period, max(1, round(_COMPARED_S * rate)))]
 
-    choices = ends[:-1][: copies + 1, None] + start - last + np.arange(-slack, slack + 1)
+    rough = _with_missed(ends, period)[:-1][: copies + 1]
+    choices = rough[:, None] + start - last + np.arange(-slack, slack + 1)
     choices = choices.clip(1, len(longer.frames) - len(leaving))
-    index, cuts = _lengthened(_true_cuts(model, longer, exact.text, choices, leaving, heat), copies)
+    index, cuts = _lengthened(
+        _true_cuts(model, longer, exact.text, choices, np.isin(rough, ends), leaving, heat), copies
+    )
     index = np.append(index, index[-1] + 1 + np.arange(cuts[-1] + len(leaving) - len(index)))
     going_on, rarity = _likelihoods(model, longer, heat)[index], own[start : start + len(leaving)].sum()
     usual = torch.tensor([rarity - going_on[cut : cut + len(leaving)].sum() for cut in cuts])
     forced = Take(longer.id, text, longer.frames[index], longer.seed)
-    return ExitDecision(model, forced, cuts, leaving, usual.to(model.device), heat)
+    decision = ExitDecision(model, forced, cuts, leaving, usual.to(model.device), heat)
+    if (1 - decision.chances()).prod() > 0.5:  # every edit would then seem to do nothing
+        raise UserError(f"The model would not have left the run after {copies} copies. Give more as copies=.")
+    return decision

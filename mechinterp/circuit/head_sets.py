@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechinterp.circuit.donors import Donor, Patches
-from mechinterp.circuit.measure import Measure, differentiable, fast_passes, one_number
+from mechinterp.circuit.measure import Measure, differentiable, fast_passes, gradients_of, one_number
 from mechinterp.circuit.sweeps import points_of
 from mechinterp.engine.points import BY_HEAD, HEADS, head_count
 from mechinterp.engine.sites import WHOLE_TAKE, Where
@@ -51,7 +51,7 @@ def smallest_head_set(
     donor: Donor,
     place: str = HEADS,
     where: range | Where = WHOLE_TAKE,
-    layers: Iterable[int] | None = None,
+    layers: int | Iterable[int] | None = None,
     share: float = 0.9,
 ) -> HeadSet:
     """Heads that, patched together from `donor`, move the measure by `share` of what patching all does."""
@@ -78,7 +78,7 @@ def smallest_head_set(
     with differentiable(model):
         for step in range(_GRADIENT_STEPS):
             amounts = torch.full_like(promise, (step + 0.5) / _GRADIENT_STEPS, requires_grad=True)
-            promise += torch.autograd.grad(value(amounts), amounts)[0]
+            promise += gradients_of(value(amounts), [amounts])[0]
     ranked = [heads[i] for i in (promise * promise.sum()).argsort(descending=True, stable=True)]
     with fast_passes(model, points):
         plain = one_number(measure.scores(replay, replay.unedited()))[0]

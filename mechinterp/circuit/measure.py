@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from numbers import Integral
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -14,7 +15,7 @@ from mechinterp.backbones.protocol import Backbone, autoregressive
 from mechinterp.circuit.replay import Branch, Replay
 from mechinterp.device import steady_attention
 from mechinterp.engine import batching
-from mechinterp.engine.hooks import Hooks, Intervention, for_take, is_passed_by_fusing
+from mechinterp.engine.hooks import Hooks, Intervention, checked_edits, for_take, is_passed_by_fusing
 from mechinterp.engine.points import Point
 from mechinterp.engine.reading import with_stop_row
 from mechinterp.engine.teacher import MAX_POSITIONS, checked_lengths, checked_take
@@ -61,7 +62,9 @@ class Measure:
             branches,
         )
         count = len(take.frames)
-        self.frames = list(range(count) if frames is None else frames)
+        self.frames = list(
+            range(count) if frames is None else frames if isinstance(frames, Iterable) else [frames]
+        )
         if not self.frames or not all(isinstance(x, Integral) and 0 <= x <= count for x in self.frames):
             raise UserError(f"A measure reads frames from 0 to {count}, which is the stop, not {frames}.")
         if not callable(score):
@@ -97,21 +100,24 @@ class Measure:
         return max(1, min(fit, MAX_POSITIONS[self.model.device.type] // columns))
 
     def __call__(self, edits: Sequence[Intervention] = (), gradients: bool = False) -> Tensor:
-        """With `gradients`, the value keeps its graph, back to any tensor of an edit's that requires one."""
+        """With `gradients`, it keeps its graph back to an edit's tensors. For weights, use `mi.logits`."""
         replay = self.replay()
-        hooks = replay.hooks(edits)
+        (hooks := replay.hooks(edits)).require_reached(replay.sites)
         with differentiable(self.model) if gradients else fast_linear(self.model.stack, self.model.head):
             return self.scores(replay, replay.finals(hooks))[0]
 
     def under_each(
-        self, conditions: Sequence[Sequence[Intervention]], replay: Replay | None = None
+        self, conditions: Iterable[Sequence[Intervention]], replay: Replay | None = None
     ) -> Float[Tensor, "condition *score"]:
         """Its value under each list of edits. What lies before their first block and position runs once."""
+        if not (conditions := list(map(checked_edits, conditions))):
+            raise UserError("Give at least one list of edits.")
         replay, passes = replay or self.replay(), list[tuple[Hooks, int]]()
         size = self.rows_at_once(len(replay))
         for group in (conditions[at : at + size] for at in range(0, len(conditions), size)):
             edits = [for_take(edit, row) for row, each in enumerate(group) for edit in each]
-            passes.append((replay.hooks(edits, len(group)), len(group)))
+            (hooks := replay.hooks(edits, len(group))).require_reached(replay.sites_of(len(group)))
+            passes.append((hooks, len(group)))
         scores = []
         with fast_passes(self.model, (x for hooks, _ in passes for x in hooks.points)):
             for hooks, rows in passes:
@@ -120,6 +126,18 @@ class Measure:
                     self.scores(replay, replay.finals(hooks, rows, replay.first_block(hooks), start))
                 )
         return torch.cat(scores)
+
+
+def checked_measure(measure: Any) -> Measure:
+    if not isinstance(measure, Measure):
+        raise UserError(f"Expected an mi.Measure or an exit decision, not a {type(measure).__name__}.")
+    return measure
+
+
+def gradients_of(value: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    if not value.requires_grad:
+        raise UserError("This needs a score that has a gradient, and so no argmax or comparison.")
+    return torch.autograd.grad(value, inputs)
 
 
 def one_number(scores: Float[Tensor, "row *score"]) -> Float[Tensor, " row"]:

@@ -4,7 +4,7 @@ A pass has a column for each of the take's positions, and then one for each fram
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,7 +18,7 @@ from mechinterp.accel.agreement import TOLERANCE, agrees
 from mechinterp.accel.overrides import replacing_forwards
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine import stock
-from mechinterp.engine.hooks import Detour, Hooks, Intervention, Tap
+from mechinterp.engine.hooks import Detour, Hooks, Intervention, Tap, checked_edits
 from mechinterp.engine.inside_attention import can_tap_attention
 from mechinterp.engine.points import OUTPUT, Point
 from mechinterp.engine.sites import Sites
@@ -86,7 +86,8 @@ class Replay:
         self.sites = Sites.of_rows([0], torch.cat(positions)[None], [len(self.prompt)])
         self._known, self._pairs = 0, dict[int, KeysAndValues]()
         self._outputs = [self.embeds[:0] for _ in range(len(model.blocks) + 1)]  # and the final norm's
-        self._mask, self._may_skip = cache(self._mask_from), fast_paths_are_on() and not model.is_hooked
+        self._whole_masks: dict[int | None, Tensor] = {}
+        self._may_skip = fast_paths_are_on() and not model.is_hooked
 
     def __len__(self) -> int:
         return len(self.embeds)
@@ -94,22 +95,20 @@ class Replay:
     def sites_of(self, rows: int) -> Sites:
         return Sites(*torch.broadcast_tensors(torch.arange(rows)[:, None], *self.sites[1:]))
 
-    def _mask_from(self, start: int, stop: int, window: int | None) -> Bool[Tensor, "1 1 column column"]:
-        rows, columns, positions = (
-            torch.arange(start, stop)[:, None],
-            torch.arange(stop),
-            self.sites.positions[0],
-        )
-        own = (self._owners[rows] == self._owners[columns]) & (columns <= rows)
-        seen = own | (columns < self._forks[rows])
-        if window:
-            seen &= positions[rows] - positions[columns] < window
-        return seen[None, None].to(self.model.device)
+    def _mask(self, window: int | None) -> Bool[Tensor, "column column"]:
+        if window not in self._whole_masks:
+            columns, positions = torch.arange(len(self)), self.sites.positions[0]
+            seen = (self._owners[:, None] == self._owners) & (columns <= columns[:, None])
+            seen |= columns < self._forks[:, None]
+            if window:
+                seen &= positions > positions[:, None] - window
+            self._whole_masks[window] = seen.to(self.model.device)
+        return self._whole_masks[window]
 
     def _masks(self, start: int, stop: int) -> Any:
         if not (start or stop > self.trunk or any(self._windows)):
             return None  # plain causal attention has a faster kernel
-        masks = [self._mask(start, stop, window) for window in self._windows]
+        masks = [self._mask(window)[None, None, start:stop, :stop] for window in self._windows]
         if len(set(self._windows)) == 1:
             return masks[0]
         return dict(zip(self.model.stack_config.layer_types, masks, strict=False))
@@ -176,7 +175,7 @@ class Replay:
     def hooks(
         self, edits: Sequence[Intervention] = (), rows: int = 1, taps: Mapping[Point, Tap] | None = None
     ) -> Hooks:
-        if any(isinstance(edit, Detour) for edit in edits):
+        if any(isinstance(edit, Detour) for edit in checked_edits(edits)):
             raise UserError("A measure cannot take an nnsight edit. Use mi.Edit, or mi.logits.")
         return Hooks(self.model, dict.fromkeys(range(rows), self.take.text), edits, taps)
 

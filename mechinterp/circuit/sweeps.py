@@ -11,7 +11,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechinterp.circuit.donors import Donor, Patches
-from mechinterp.circuit.measure import Measure, differentiable, fast_passes, one_number
+from mechinterp.circuit.measure import (
+    Measure,
+    checked_measure,
+    differentiable,
+    fast_passes,
+    gradients_of,
+    one_number,
+)
 from mechinterp.engine.hooks import Edit
 from mechinterp.engine.points import BY_HEAD, HEADS, Point, head_count, point_of
 from mechinterp.engine.sites import WHOLE_TAKE, Sites, Where
@@ -59,7 +66,7 @@ def _attributed(measure: Measure, patches: Patches, grids: dict[Point, _Grid]) -
     hooks = replay.hooks([Edit(str(point), WHOLE_TAKE, partial(keep, point)) for point in grids])
     with differentiable(measure.model):
         value = one_number(measure.scores(replay, replay.finals(hooks, start=patches.start)))
-        gradients = torch.autograd.grad(value, [own[point] for point in grids])
+        gradients = gradients_of(value, [own[point] for point in grids])
     for (point, grid), gradient in zip(grids.items(), gradients, strict=True):
         change = patches.states.get(point, 0) - own[point].detach().float()
         by_head = (gradient * change).unflatten(1, (len(grid.heads), -1)).flatten(2).sum(2)
@@ -69,9 +76,13 @@ def _attributed(measure: Measure, patches: Patches, grids: dict[Point, _Grid]) -
 _METHODS = {"exact": _exact, "attribution": _attributed}
 
 
-def points_of(measure: Measure, places: str | Iterable[str], layers: Iterable[int] | None) -> list[Point]:
-    places, model = [places] if isinstance(places, str) else list(places), measure.model
-    blocks = list(range(len(model.blocks)) if layers is None else layers)
+def points_of(
+    measure: Measure, places: str | Iterable[str], layers: int | Iterable[int] | None
+) -> list[Point]:
+    places, model = [places] if isinstance(places, str) else list(places), checked_measure(measure).model
+    blocks = list(
+        range(len(model.blocks)) if layers is None else layers if isinstance(layers, Iterable) else [layers]
+    )
     if not (points := [point_of(model, f"blocks.{x}.{place}") for place in places for x in blocks]):
         raise UserError("A sweep needs at least one place and one block.")
     return list(dict.fromkeys(points))
@@ -83,7 +94,7 @@ def patch_sweep(
     places: str | Iterable[str] = HEADS,
     by: str | Iterable[str] | None = None,
     where: range | Where = WHOLE_TAKE,
-    layers: Iterable[int] | None = None,
+    layers: int | Iterable[int] | None = None,
     method: Literal["exact", "attribution"] = "exact",
 ) -> pd.DataFrame:
     """A row for each place and block, and each head or position in `by`, with the measure's change.
@@ -117,4 +128,5 @@ def patch_sweep(
         )
     ]
     table = pd.DataFrame(rows, columns=["place", "layer", "head", "position", "effect"])
+    table.loc[table.position.isin(own[patches.unmatched].tolist()), "effect"] = float("nan")
     return table.astype({"head": "Int64", "position": "Int64"})

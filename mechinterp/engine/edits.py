@@ -14,7 +14,7 @@ from mechinterp.arrays import as_array
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine.hooks import Deferred, Edit
 from mechinterp.engine.inside_attention import require_reachable
-from mechinterp.engine.points import HEADS, ROTATED_KEYS, Point, checked_layers
+from mechinterp.engine.points import HEADS, ROTATED_KEYS, WEIGHINGS, Point, checked_layers
 from mechinterp.engine.rotary import Rotation, rotations_of
 from mechinterp.engine.sites import NO_END, Sites, Where, characters, where_of
 from mechinterp.errors import UserError
@@ -69,6 +69,8 @@ def patch(
     `donor` is [frame, *width], counted from frame 0. For an edit that reaches the prompt or the text it
     is [position, *width], as `mi.activations(..., prompt=True)` gives it.
     """
+    if str(layer).endswith(WEIGHINGS):
+        raise UserError("mi.patch cannot write scores or patterns. Use mi.Edit, or mi.patch_sweep.")
     source, where = _rows(donor, "donor", "frame width"), where_of(frames)
     if len(source) < where.frames.stop < NO_END:
         raise UserError(f"The donor has {len(source)} frames, and the window ends at {where.frames.stop}.")

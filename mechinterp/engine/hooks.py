@@ -1,6 +1,6 @@
 """Taps and edits. The engine tells them where they are; they never guess."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -86,22 +86,25 @@ def first_frame(edits: Sequence[Intervention]) -> int:
     return min((where_of(edit.frames).first_frame for edit in edits), default=-1)
 
 
-def _plain_edits(model: Backbone, edits: Any) -> list[Edit]:
+def checked_edits(edits: Any) -> Sequence[Intervention]:
     if not isinstance(edits, Sequence):
         raise UserError(f"edits must be a list, such as [edit], not a {type(edits).__name__}.")
-    plain: list[Any] = []
     for edit in edits:
-        if isinstance(edit, Deferred):
-            plain += [for_take(each, edit.take) for each in edit.edits(model)]
-        elif isinstance(edit, Detour):
-            checked_window(edit.frames)
-        elif not isinstance(edit, Edit):
+        if not isinstance(edit, Intervention):
             raise UserError(f"Each edit must be an mi.Edit or an nnsight edit, not a {type(edit).__name__}.")
-        elif not callable(edit.change):
+        if isinstance(edit, Edit) and not callable(edit.change):
             raise UserError(f"The edit at {edit.layer} needs a function of (states, sites) as its change.")
-        else:
-            plain.append(edit)
-    return plain
+        if isinstance(edit, Detour):
+            checked_window(edit.frames)
+    return edits
+
+
+def _plain_edits(model: Backbone, edits: Sequence[Intervention]) -> Iterator[Edit]:
+    for edit in checked_edits(edits):
+        if isinstance(edit, Deferred):
+            yield from (replace(each, take=edit.take) for each in edit.edits(model))
+        elif isinstance(edit, Edit):
+            yield edit
 
 
 class _Placed:
@@ -193,6 +196,12 @@ class Hooks:
         """Before this position, the take's prompt is as it is in any other take."""
         own = (edit for edit in self._edits if edit.edit.take in (None, take))
         return min((0 if x.where.prompt else min(x.text.get(take, [NO_END])) for x in own), default=NO_END)
+
+    def require_reached(self, sites: Sites) -> None:
+        for edit in (x.edit for x in self._edits if not x.chosen(sites).any()):
+            raise UserError(
+                f"The edit at {edit.layer} reaches no position of the take, so it would do nothing."
+            )
 
     def chosen(self, sites: Sites, point: Point | None = None) -> Bool[Tensor, "item position"]:
         """The sites that are edited, at one point or at any."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import repeat_kv
 
@@ -50,6 +50,12 @@ def require_reachable(model: Backbone, point: Point) -> None:
             f"{model.name} has no {point}: its rotation could not be undone. Use {ROTATED_QUERIES} or "
             f"{ROTATED_KEYS}."
         )
+
+
+def _moved(
+    x: Shaped[Tensor, "*rows column"], places: Int[Tensor, "*rows column"], count: int
+) -> Shaped[Tensor, "*rows key"]:
+    return x.new_zeros(*x.shape[:-1], count + 1).scatter(-1, places, x)[..., :count]
 
 
 class Interceptor(NamedTuple):
@@ -125,26 +131,30 @@ class Interceptor(NamedTuple):
         own, earlier = columns.to(device), key.shape[2] - query.shape[2]
         keys = torch.arange(key.shape[2], device=device)
         seen = keys <= earlier + own[:, None] if mask is None else mask[:, :, own]
-        # Key n must be position n of each take, whatever padding or a sliding window has put before it.
-        first = (self.sites.positions >= 0).int().argmax(1, keepdim=True)
-        offsets = earlier + first - self.sites.positions.gather(1, first).clamp(min=0)
-        if offsets.any():
-            index = (offsets + torch.arange(len(keys) - int(offsets.min()))).to(device)
-            held, index = (index >= 0) & (index < len(keys)), index.clamp(0, len(keys) - 1)
-            key, value = (x.take_along_dim(index[:, None, :, None], 2) for x in (key, value))
-            seen = seen.expand(len(key), 1, -1, -1).take_along_dim(index[:, None, None], 3)
-            seen = seen & held[:, None, None]
         key, value = (repeat_kv(x, query.shape[1] // key.shape[1]) for x in (key, value))
+        scores, sites = query[:, :, own].float() @ key.float().mT, self.sites.at((slice(None), columns))
+        count, places = int(self.sites.positions.max()) + 1, None
+        if mask is not None or count != len(keys):
+            # Key n must be position n, whatever padding, a window or a branch has done to the columns. A
+            # query's last visible key is its own position, and the rest count down. Others go to a spare.
+            places = (
+                sites.positions.to(device)[:, None, :, None] + seen.cumsum(-1) - seen.sum(-1, keepdim=True)
+            )
+            places = places.where(seen & (places >= 0), count)
+            seen = _moved(seen.expand_as(places), places, count)
+            scores = _moved(scores, places := places.expand_as(scores), count)
 
         def passed(place: str, states: Tensor, hidden: float) -> Float[Tensor, "item head position key"]:
             states = states.where(seen, hidden)
             if (point := Point(points[0].layer, place)) not in points:
                 return states
-            edited = self.through(point, states.transpose(1, 2), self.sites.at((slice(None), columns)))
+            edited = self.through(point, states.transpose(1, 2), sites)
             return edited.transpose(1, 2).where(seen, hidden)  # no edit may see the future
 
-        scores = passed(SCORES, query[:, :, own].float() @ key.float().mT, torch.finfo(torch.float32).min)
-        mixed = (passed(PATTERN, scores.softmax(-1), 0).to(value.dtype) @ value).transpose(1, 2)
+        pattern = passed(PATTERN, passed(SCORES, scores, torch.finfo(torch.float32).min).softmax(-1), 0)
+        if places is not None:
+            pattern = nn.functional.pad(pattern, (0, 1)).gather(-1, places)
+        mixed = (pattern.to(value.dtype) @ value).transpose(1, 2)
         return output.index_copy(
             1, own, mixed.where(wanted[:, columns, None, None].to(device), output[:, own])
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 from mechinterp.accel.linear import fast_linear
 from mechinterp.backbones.protocol import Backbone, autoregressive
 from mechinterp.engine import stock
-from mechinterp.engine.hooks import Detour, Hooks, Intervention, Tap
+from mechinterp.engine.hooks import Detour, Hooks, Intervention, Tap, checked_edits
 from mechinterp.engine.points import INPUT, WEIGHINGS, Point, point_of
 from mechinterp.engine.teacher import (
     checked_frames,
@@ -44,7 +44,7 @@ def needing_gradient(states: Tensor) -> None:
 def _plain_logits(
     model: Backbone, take: Take, place: int, edits: Sequence[Intervention], gradients: bool
 ) -> Logits:
-    starts_graph = gradients and not any(isinstance(edit, Detour) for edit in edits)
+    starts_graph = gradients and not any(isinstance(edit, Detour) for edit in checked_edits(edits))
     hooks = Hooks(
         model, {place: take.text}, edits, {Point(0, INPUT): needing_gradient} if starts_graph else {}
     )

@@ -57,9 +57,11 @@ def _detail(summary: Mapping[str, Any]) -> str:
     where = "" if clock["moves"] == POSITIONS else f" in {blocks_named(clock['layers'])}"
     text = (
         f": {_MEANINGS[summary['verdict']]}. For each extra copy asked, moving its clock "
-        f"({clock['moves']}{where}) gave {estimate(clock, 'share')} copies, and moving its likeliest counter "
-        f"({counter['moves']}, in {blocks_named(counter['layers'])}) gave {estimate(counter, 'share')}"
+        f"({clock['moves']}{where}) gave {estimate(clock, 'share')} copies"
     )
+    if counter:
+        what = f"{counter['moves']}, in {blocks_named(counter['layers'])}"
+        text += f", and moving its likeliest counter ({what}) gave {estimate(counter, 'share')}"
     if heads := [f"{layer}.{head}" for layer, head in summary["reading_heads"]]:
         text += f". It reads the text with head{'s' * (len(heads) > 1)} {', '.join(heads)} (block.head)"
     return text
@@ -100,6 +102,9 @@ _SECTION = Section(
     ("circuit", "circuit_search"),
     (_TURNS, _HEADS),
     _detail,
-    {"broken": "Takes that looped or broke when the count was moved"},
+    {
+        "broken": "Takes that looped or broke when the count was moved",
+        "broken_baselines": "Unedited takes that looped or broke, so that no count could be moved in them",
+    },
 )
 CIRCUIT = Experiment(_run, (_SECTION,), needs_frames=True, apart=True, rests_on=("budget_s",))

@@ -113,7 +113,7 @@ def counter_dials(sentences: Sequence[Sentence], clock: Dial, clock_works: bool)
     Beside a clock that works, the copies asked for may be only the time that it is set to.
     """
     vectors = {SAID: [_said(x, clock) for x in sentences if x.decision]}
-    if not (clock_works and vectors[SAID]):
+    if not clock_works:
         vectors[ASKED] = [_asked(x) for x in sentences]
     return [
         Dial(moves, [layer], vector)

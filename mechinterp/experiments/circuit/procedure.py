@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mechinterp.analysis.result import Result
+from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine.inside_attention import can_tap_attention
 from mechinterp.experiments.circuit import verdict
 from mechinterp.experiments.circuit.dials import Dial, clock_dials, counter_dials
@@ -24,11 +25,16 @@ _SEARCHED_ASK, _SEEDS = 2, (0, 1, 2)
 _NEARLY_BEST = 0.9
 
 
+class _Reading(NamedTuple):
+    heads: Sequence[dict[str, Any]] = ()  # the rows of their table
+    loss: float | None = None  # in the frames' mean probability, when the reading heads are cut off
+    loss_of_all: float | None = None
+
+
 class _Search(NamedTuple):
-    heads: list[dict[str, Any]]  # the rows of their table
-    reading_lost: float | None
     tried: list[dict[str, Any]]
-    best: list[Any]  # a clock's dial and a counter's
+    best: list[Any]  # a clock's dial, and a counter's if one can be tested
+    items: list[str]
     by: str
 
 
@@ -72,13 +78,15 @@ def _searched_shares(paired: PairedTakes, sentences: Sequence[Sentence], dials: 
     return shares.clip(-1, 1).mean(0).min(1)
 
 
-def _search(paired: PairedTakes, sentences: Sequence[Sentence]) -> _Search:
-    model, heads, lost, reading = paired.model, [], None, []
-    if (controls := [x.control for x in sentences if x.control]) and can_tap_attention(model):
-        note("Finding the heads that read the text")
-        found, table = reading_heads(model, controls)
-        heads, reading = table.to_dict("records"), [layer for layer, _ in found.heads]
-        lost = found.effect / found.effect_of_all if found.heads else None
+def _reading(model: Backbone, sentences: Sequence[Sentence]) -> _Reading:
+    if not (controls := [x.control for x in sentences if x.control]) or not can_tap_attention(model):
+        return _Reading()
+    note("Finding the heads that read the text")
+    found, table = reading_heads(model, controls)
+    return _Reading(table.to_dict("records"), found.effect, found.effect_of_all)
+
+
+def _search(paired: PairedTakes, sentences: Sequence[Sentence], reading: Sequence[int]) -> _Search:
     note("Testing a clock against a counter")
     timed, tried = [x for x in sentences if x.decision], list[dict[str, Any]]()
 
@@ -90,17 +98,23 @@ def _search(paired: PairedTakes, sentences: Sequence[Sentence]) -> _Search:
         good = [i for i, share in shares.items() if share >= min(top, _NEARLY_BEST * top)]
         return dials[min(good, key=lambda i: (len(dials[i].layers), -shares[i]))], top
 
-    clock, share = best_of(clock_dials(model, reading))
-    best = [clock, best_of(counter_dials(timed or sentences, clock, share >= verdict.MIN_SHARE))[0]]
-    return _Search(heads, lost, tried, best, "the exit decision" if timed else "free generation")
+    clock, share = best_of(clock_dials(paired.model, reading))
+    counters = counter_dials(timed or sentences, clock, share >= verdict.MIN_SHARE)
+    best, items = (
+        [clock, *([best_of(counters)[0]] if counters else [])],
+        [x.item.id for x in timed or sentences],
+    )
+    return _Search(tried, best, items, "the exit decision" if timed else "free generation")
 
 
 def _described(dial: Dial) -> dict[str, Any]:
     return {"mechanism": dial.mechanism, "moves": dial.moves, "layers": dial.layers}
 
 
-def _not_found(reason: str) -> Result:
-    return Result(summary={"verdict": verdict.NOT_FOUND, "reason": reason, "reading_heads": [], "site": None})
+def _not_found(reason: str, heads: Sequence[list[int]] = ()) -> Result:
+    return Result(
+        summary={"verdict": verdict.NOT_FOUND, "reason": reason, "reading_heads": list(heads), "site": None}
+    )
 
 
 def find_mechanism(work: Workspace) -> Result:
@@ -120,7 +134,9 @@ def find_mechanism(work: Workspace) -> Result:
             work.folder.add_records(_RECORDS, {label: done[label]})
         return done[label]["value"]
 
-    search = _Search(*kept("search", partial(_search, paired, searched)))
+    reading = _Reading(*kept("reading", partial(_reading, paired.model, searched)))
+    heads = sorted([x["layer"], x["head"]] for x in reading.heads if x["reads"])
+    search = _Search(*kept("search", partial(_search, paired, searched, [layer for layer, _ in heads])))
     dials, rows = [Dial(*dial) for dial in search.best], []
     # A greedy model's seeds are one take, and would narrow the interval falsely.
     baselines = [(x, seed) for x in held_out for seed in (_SEEDS if x.temperature else _SEEDS[:1])]
@@ -133,23 +149,29 @@ def find_mechanism(work: Workspace) -> Result:
     takes = pd.DataFrame(rows).query("not baseline_broken").drop(columns="baseline_broken")
     if takes.batch.nunique() < 2:
         return _not_found(
-            "unedited takes of the held-out sentences loop or break, so there is no count to move"
+            "unedited takes of the held-out sentences loop or break, so no count can be moved", heads
         )
     takes = takes.assign(got=verdict.copies_got(takes))
     shares = {dial.mechanism: verdict.share_of(takes[takes.mechanism == dial.mechanism]) for dial in dials}
-    heads, found = pd.DataFrame(search.heads), verdict.verdict_of(takes)
     shown = [x for x in dials if verdict.is_shown(takes[takes.mechanism == x.mechanism])]
     summary = {
-        "verdict": found,
-        "reading_heads": sorted([x["layer"], x["head"]] for x in search.heads if x["reads"]),
-        "reading_lost": search.reading_lost,
+        "verdict": verdict.verdict_of(takes),
+        "reason": ""
+        if len(dials) > 1
+        else "a counter beside this clock could not be tested, for lack of word times",
+        "reading_heads": heads,
+        "reading_loss": reading.loss,
+        "reading_loss_of_all": reading.loss_of_all,
+        verdict.COUNTER: None,
         **{x.mechanism: _described(x) | shares[x.mechanism].named("share") for x in dials},
         "site": max(shown, key=lambda x: shares[x.mechanism].value).site if shown else None,
-        "searched": [x.item.id for x in searched],
+        "searched": search.items,
         "searched_by": search.by,
-        "confirmed_on": [x.item.id for x in held_out],
+        "confirmed_on": takes.item_id.unique().tolist(),
+        "frames_a_copy": {x.item.id: x.period for x in held_out},
         "broken": int(takes.broken.sum()),
+        "broken_baselines": len(baselines) - takes.batch.nunique(),
     }
     tried = pd.DataFrame(search.tried).assign(layers=lambda x: x.layers.map(verdict.blocks_named))
-    tables = {"circuit": verdict.asked_and_got(takes), "circuit_heads": heads, "circuit_search": tried}
-    return Result(tables | {"circuit_takes": takes}, summary)
+    tables = {"circuit": verdict.asked_and_got(takes), "circuit_heads": pd.DataFrame(list(reading.heads))}
+    return Result(tables | {"circuit_search": tried, "circuit_takes": takes}, summary)

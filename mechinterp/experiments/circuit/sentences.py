@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import combinations, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import pandas as pd
 from mechinterp.analysis.attention import unit_columns
 from mechinterp.circuit.exit_decision import FEWEST_COPIES, ExitDecision, exit_decision
 from mechinterp.errors import UserError
+from mechinterp.progress import note
 from mechinterp.runs.conditions import Request
 from mechinterp.runs.paired import PairedTakes
 from mechinterp.stimuli import CONTROL, REPEATED, Item, items_of
@@ -61,7 +62,7 @@ class Sentence:
     """One template at the count nearest to `k` that has others on both sides."""
 
     def __init__(self, speaker: Speaker, items: Sequence[Item], k: int) -> None:
-        self._say, self.model = speaker.say, speaker.paired.model
+        self._say, self._say_all, self.model = speaker.say, speaker.say_all, speaker.paired.model
         self.temperature = speaker.paired.work.plan.sampling["temperature"]
         self._runs = sorted((x for x in items if x.family == REPEATED), key=lambda x: x.k)
         self.item = min(_inner(self._runs), key=lambda x: abs(x.k - k))
@@ -95,8 +96,14 @@ class Sentence:
         if len(ends := self.spoken.ends) >= FEWEST_COPIES:
             gaps = np.diff(ends)
             return float(gaps[gaps < 2 * np.median(gaps)].mean())  # a longer one hides a copy that was missed
-        fewer, more = self._say(self.fewer), self._say(self.more)
-        return (len(more.take.frames) - len(fewer.take.frames)) / max(more.count - fewer.count, 1)
+        self._say_all(shorter := self._runs[: self._runs.index(self.item) + 1])
+        pairs = combinations((x for x in map(self._say, shorter) if x.is_whole), 2)
+        slopes = [
+            (len(b.take.frames) - len(a.take.frames)) / (b.count - a.count)
+            for a, b in pairs
+            if b.count > a.count
+        ]
+        return max(float(np.median(slopes)), 0) if slopes else 0
 
     @cached_property
     def first_moved_character(self) -> int:
@@ -119,12 +126,15 @@ class Sentence:
             (x for item in shorter[::-1] if (x := self._say(item)).is_whole and len(x.ends) == item.k), None
         )
         longer = self._say(self.longer)
+        if not exact or len(longer.ends) < FEWEST_COPIES:
+            return None
         try:
-            return exact and exit_decision(
+            return exit_decision(
                 self.model, self.item.text, longer.take, longer.ends, exact.take, exact.ends, forced,
                 self.temperature,
             )  # fmt: skip
-        except UserError:
+        except UserError as error:
+            note(f"{self.item.id} has no exit decision. {error}")
             return None
 
 
