@@ -42,8 +42,8 @@ class HeardTake(NamedTuple):
     min_rms: float = labels.SILENT_RMS
 
 
-def score_takes(takes: Iterable[HeardTake], method: Method = DEFAULT) -> pd.DataFrame:
-    """A row for each take, counted and labelled. Every table of takes is made here."""
+def counted_takes(takes: Iterable[HeardTake], method: Method) -> pd.DataFrame:
+    """A row for each take, without the labels that rest on other takes. Every table of takes starts here."""
     table = pd.DataFrame(list(takes))
     items, hearings = table.pop("item").tolist(), table.pop("hearing").tolist()
     heard = [None if x.words is None else [word for word, *_ in x.words] for x in hearings]
@@ -68,7 +68,12 @@ def score_takes(takes: Iterable[HeardTake], method: Method = DEFAULT) -> pd.Data
     strict = (table["count"] == table.expected) & (table.in_order == table.expected)
     # Excluding these takes instead would reward a model for looping or falling silent.
     table["exact"] = strict & ~table.degenerate & ~table.hit_cap
-    table = scored_by(table, method)
+    return with_counts_of(table, method)
+
+
+def score_takes(takes: Iterable[HeardTake], method: Method = DEFAULT) -> pd.DataFrame:
+    """A row for each take, counted and labelled."""
+    table = scored_by(counted_takes(takes, method), method)
     return table[COLUMNS + [column for column in _DEFAULTS if column in table]]
 
 

@@ -18,7 +18,7 @@ from mechinterp.engine.control import opening_with
 from mechinterp.engine.hooks import Detour, first_frame
 from mechinterp.engine.render import render
 from mechinterp.judge.records import Hearing, Word
-from mechinterp.judge.scoring import score_takes
+from mechinterp.judge.scoring import counted_takes
 from mechinterp.runs import making
 from mechinterp.runs.conditions import Condition, Request
 from mechinterp.runs.workspace import Workspace
@@ -119,7 +119,7 @@ class PairedTakes:
             work.heard_take(Request(item, take.seed or 0), making.made_take(take), self._heard[key])
             for key, (item, take) in zip(keys, takes, strict=True)
         )
-        table = score_takes(heard, work.method).assign(
+        table = counted_takes(heard, work.method).assign(
             output=keys, length=lambda rows: rows.frames.astype(int)
         )
         return table[_COLUMNS.split()].assign(cut_short=[take.edit_cut_short for _, take in takes])

@@ -8,14 +8,18 @@ from scipy.special import ndtri
 from mechinterp.arrays import as_array
 from mechinterp.errors import UserError
 from mechinterp.method import Method, method_of
-from mechinterp.stats.intervals import Estimate, bootstrap_median, jackknife, t_interval
+from mechinterp.stats.intervals import Estimate, bootstrap_median, jackknife_interval, t_interval
 
 _LEVEL, _DRAWS = 0.90, 20_000
 
 
 def clustered_mean(values: ArrayLike, groups: ArrayLike, level: float = 0.95) -> Estimate:
-    table = pd.DataFrame({"value": np.asarray(values, float), "group": np.asarray(groups)})
-    return jackknife(table, "group", lambda rows: rows.value.mean(), level)
+    """With a jackknife interval over `groups`. Missing values are skipped."""
+    x, (labels, names) = np.asarray(values, float), pd.factorize(np.asarray(groups), use_na_sentinel=False)
+    sums, counts = np.bincount(labels, np.where(np.isnan(x), 0, x)), np.bincount(labels, ~np.isnan(x))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        mean, left_out = sums.sum() / counts.sum(), (sums.sum() - sums) / (counts.sum() - counts)
+    return jackknife_interval(float(mean), left_out, "group", len(names), level)
 
 
 def equivalence_bound(

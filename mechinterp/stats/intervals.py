@@ -115,12 +115,19 @@ def cluster_bootstrap(table: pd.DataFrame, by: str, statistic: Statistic, draws:
 def jackknife(table: pd.DataFrame, by: str, statistic: Statistic, level: float = 0.95) -> Estimate:
     """Leave one cluster out, with a t(G - 1) interval. Unlike the bootstrap, it suits small G."""
     clusters, value = table[by].unique(), statistic(table)
-    if len(clusters) < MIN_CLUSTERS:
-        return _too_few(value, by, len(clusters))
-    left_out = np.array([statistic(table[table[by] != cluster]) for cluster in clusters])
+    enough = clusters if len(clusters) >= MIN_CLUSTERS else ()
+    left_out = np.array([statistic(table[table[by] != cluster]) for cluster in enough])
+    return jackknife_interval(value, left_out, by, len(clusters), level)
+
+
+def jackknife_interval(
+    value: float, left_out: Float[np.ndarray, " cluster"], by: str, clusters: int, level: float
+) -> Estimate:
+    if clusters < MIN_CLUSTERS:
+        return _too_few(value, by, clusters)
     if not np.isfinite(left_out).all():
         return Estimate(value, reason=f"the value is undefined with one {by} left out")
-    return t_around(value, np.sqrt((len(clusters) - 1) * left_out.var()), len(clusters) - 1, level)
+    return t_around(value, np.sqrt((clusters - 1) * left_out.var()), clusters - 1, level)
 
 
 def clustered(table: pd.DataFrame, by: str, statistic: Statistic, method: Method, draws: int) -> Estimate:
