@@ -7,18 +7,21 @@ import pytest
 import mechinterp as mi
 from mechinterp.judge.counts import count_units
 from mechinterp.judge.normalise import words_of
+from mechinterp.method import PAPER
 from mechinterp.stimuli import VERSION, items_of, set_names
 from mechinterp.stimuli.core import CARRIERS
 from mechinterp.stimuli.pool import POOL, never_cycled
 from mechinterp.store.run_folder import digest
+from tests.synthetic import table, take
 
 SETS = ["core", "never-cycled", "extension", "period", "shuffled", "punctuation"]
 EVERY = {item.id: item for name in SETS for item in items_of(name)}
+FIXED = items_of("fixed-length")
 
 
 def test_sizes_are_the_published_ones():
     assert [len(items_of(name)) for name in SETS] == [180, 24, 24, 195, 140, 60]
-    assert set(SETS) == set(set_names())
+    assert {*SETS, "fixed-length"} == set(set_names())
     assert len(EVERY) == 623
     families = Counter(item.family for item in items_of("core"))
     assert families == {"word_rep": 60, "control_word": 54, "sentence_rep": 32, "twisters": 24, "numbers": 10}
@@ -48,10 +51,11 @@ def test_examples(item_id, expected, text):
 
 def test_texts_change_only_with_the_stimuli_version():
     assert (VERSION, digest(f"{i.id} {i.text}" for i in EVERY.values())) == (1, "8ac36016e8a8e545")
+    assert digest(f"{i.id} {i.text}" for i in FIXED) == "0e3d6c221f3da4ea"
 
 
 def test_normalising_any_stimulus_keeps_its_expected_count():
-    for item in EVERY.values():
+    for item in (*EVERY.values(), *FIXED):
         assert set(count_units(item, item.text)) == {item.expected}, item.id
 
 
@@ -135,3 +139,34 @@ def test_users_carriers_and_sentences_in_any_script(tmp_path):
 def test_a_bad_stimulus_row_is_named(tmp_path, row, message):
     with pytest.raises(mi.UserError, match=f"line 2: .*{message}"):
         mi.items(stimuli=write(tmp_path, row))
+
+
+def test_only_k_varies_at_a_fixed_length():
+    centres = {}
+    for item in FIXED:
+        carrier = CARRIERS[item.template]
+        slot = item.text.removeprefix(carrier.prefix).removesuffix(carrier.suffix).split()
+        start = slot.index(item.target)
+        assert (len(slot), len(set(slot)), set(slot) <= set(POOL)) == (32, 33 - item.k, True)
+        assert (slot[start : start + item.k], 0 < start < 32 - item.k) == ([item.target] * item.k, True)
+        centres.setdefault(item.k, Counter())[start + item.k / 2] += 1
+    assert all(each == centres[2] for each in centres.values())
+    assert len({item.target for item in FIXED}) == len(FIXED) == 72
+
+
+def test_at_a_fixed_length_duration_gives_no_count_and_leaves_the_cores_alone():
+    core = [
+        take(item, duration_s=2 + item.k / 2) for item in mi.items(families=["word_rep"], templates=["t1"])
+    ]
+    both = table(core + [take(item, duration_s=20.0) for item in FIXED[:12]], PAPER)
+    assert both.count_b[:10].tolist() == both.k[:10].tolist()
+    assert (both.count_b[10:].isna().all(), set(both.outcome)) == (True, {"correct"})
+
+
+def test_at_a_fixed_length_a_filler_that_is_heard_as_the_target_is_no_copy():
+    item = FIXED[2]
+    words = words_of(item.text)
+    words[2] = words[-1] = item.target
+    counts = count_units(item, " ".join(words), words)
+    assert (counts.count, counts.count_a) == (item.k, item.k + 2)
+    assert count_units(item, "the dog").count == 0

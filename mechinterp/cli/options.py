@@ -18,7 +18,8 @@ Sets = Annotated[
     list[str] | None,
     Option(
         "--set",
-        help="core (the default), never-cycled, extension, period, shuffled or punctuation. Repeat for more.",
+        help="core (the default), never-cycled, extension, period, shuffled, punctuation or fixed-length. "
+        "Repeat for more.",
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print every result as JSON.")]

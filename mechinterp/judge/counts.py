@@ -1,13 +1,14 @@
 """Counting an item's units among the words that were heard."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import regex
 from rapidfuzz.distance import LCSseq
 
 from mechinterp.judge.normalise import is_unspaced, paper_words_of, words_of
-from mechinterp.stimuli import Item
+from mechinterp.stimuli import Item, set_called
 
 
 class Counts(NamedTuple):
@@ -24,6 +25,18 @@ def units_among(words: Sequence[str], item: Item) -> list[str]:
         return regex.findall("|".join(map(regex.escape, longest_first)), "".join(words))
     known = set(wanted)
     return [word for word in words if word in known]
+
+
+def counted_stretch(words: Sequence[str], item: Item) -> slice:
+    """The words to count in: all, or at a fixed length the longest run of the target.
+
+    A recogniser that hears a word many times also hears it in the fillers that rhyme with it.
+    """
+    if not set_called(item.set).fixed_length:
+        return slice(None)
+    groups = groupby(range(len(words)), words.__getitem__)
+    run = max((list(places) for word, places in groups if word == item.target), key=len, default=[])
+    return slice(run[0], run[-1] + 1) if run else slice(0)
 
 
 def ordered_scan(heard: Sequence[str], units: Sequence[str]) -> int:
@@ -44,7 +57,8 @@ def transcript_words(transcript: str, item: Item) -> list[str]:
 def count_units(item: Item, transcript: str, by_sound: Sequence[str] | None = None) -> Counts:
     """`by_sound` holds the words found in the audio. Without it, the transcript stands in."""
     written = units_among(transcript_words(transcript, item), item)
-    heard = units_among(words_of(transcript) if by_sound is None else by_sound, item)
+    words = words_of(transcript) if by_sound is None else by_sound
+    heard = units_among(words[counted_stretch(words, item)], item)
     if len(item.counted_words) == 1:
         return Counts(len(heard), min(len(heard), item.expected), len(written), len(written))
     in_order = LCSseq.similarity(heard, item.units)

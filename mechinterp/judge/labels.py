@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from mechinterp.method import Method
+from mechinterp.stimuli import set_called
 
 MIN_DURATION_S, MAX_FLATNESS = 0.25, 0.35
 SILENT_RMS, PAPER_MIN_RMS = 1e-5, 0.001
@@ -38,11 +39,14 @@ def duration_fit(takes: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
 
 def with_count_b(takes: pd.DataFrame, method: Method) -> pd.DataFrame:
     """Add `count_b`, `counts_disagree` and, where the table has none, `duration_ratio`."""
-    a, b = duration_fit(takes)
+    fixed = takes["set"].map(lambda name: set_called(name).fixed_length).astype(bool)
+    a, b = (x.mask(fixed) for x in duration_fit(takes.assign(duration_s=takes.duration_s.mask(fixed))))
     count_b = ((takes.duration_s - a) / b).round().clip(lower=0)
     if not method.count_b_in_sentences:
         count_b *= takes.expected / takes.k  # a twister's duration counts sentences, not targets
-    predicted = a + b * takes.k
+    # Where length is fixed, duration tells no count, and a take should last as long as the others do.
+    usual = takes.duration_s.where(fixed).groupby([takes.model, takes.condition]).transform("median")
+    predicted = (a + b * takes.k).mask(fixed, usual)
     return takes.assign(
         count_b=count_b.round().astype("Int64"),
         counts_disagree=(takes["count"] - count_b).abs() > np.maximum(1, 0.15 * takes.expected),

@@ -10,6 +10,7 @@ import pandas as pd
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.selection import flagged
 from mechinterp.errors import UserError
+from mechinterp.judge.counts import counted_stretch
 from mechinterp.judge.labels import PAPER_MIN_RMS, SILENT_RMS
 from mechinterp.judge.records import Hearing, Word
 from mechinterp.judge.scoring import HeardTake, score_takes
@@ -153,8 +154,8 @@ class Run:
         return {
             take_id: x
             for take_id, x in self.requests.items()
-            if set_called(x.item.set).paired and x.item.family in _CAPTURED_FAMILIES
-            if x.item.k >= 2 and x.seed in seeds and not x.condition
+            if set_called(x.item.set).paired or set_called(x.item.set).fixed_length
+            if x.item.family in _CAPTURED_FAMILIES and x.item.k >= 2 and x.seed in seeds and not x.condition
         }
 
     def made(self) -> dict[str, MadeTake]:
@@ -271,8 +272,8 @@ class Run:
     def copies_in(self, takes: Mapping[str, tuple[Item, list[Word] | None]]) -> pd.DataFrame:
         rows = []
         for take_id, (item, heard) in takes.items():
-            units = set(item.counted_words)
-            words = [word for word in heard or () if word[0] in units]
+            units, said = set(item.counted_words), heard or []
+            words = [word for word in said[counted_stretch([x[0] for x in said], item)] if word[0] in units]
             rows += [(take_id, copy, *word) for copy, word in enumerate(words, 1)]
         table = pd.DataFrame(rows, columns=["take_id", "copy", "word", "start_s", "end_s"])
         start, end = (

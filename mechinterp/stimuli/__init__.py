@@ -18,6 +18,7 @@ _SETS = {
     "extension": "mechinterp.stimuli.further:EXTENSION",
     "period": "mechinterp.stimuli.further:PERIOD",
     "punctuation": "mechinterp.stimuli.further:PUNCTUATION",
+    "fixed-length": "mechinterp.stimuli.fixed_length:FIXED_LENGTH",
     "shuffled": "mechinterp.stimuli.further:SHUFFLED",  # slow to build, so searched last for an id
 }
 

@@ -37,6 +37,9 @@ class StimulusSet:
     extends_core: bool = False  # it carries on the core's counts, with controls that never cycle
     language: str | None = None  # for a judge that would otherwise detect it
     fixed_budget: int = 2048  # frames, under the paper's method
+    fixed_length: bool = (
+        False  # k varies and the length does not: it is captured, and duration tells no count
+    )
 
 
 @dataclass(frozen=True)
