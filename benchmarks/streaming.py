@@ -10,7 +10,7 @@ import mechinterp as mi
 from benchmarks.harness import at_most, isolated, measured, say
 from mechinterp.experiments.flatness.correlation import flatness_analysis
 from mechinterp.experiments.flatness.pointing import pointing
-from mechinterp.experiments.probe import count_probes
+from mechinterp.experiments.probe.word_arms import count_probes
 from mechinterp.experiments.rank import capacity
 from mechinterp.store.states import writing_states
 from tests.synthetic import ITEMS, table, take, word_spans

@@ -1,3 +1,5 @@
+from collections import defaultdict
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,9 +8,20 @@ from sklearn.model_selection import GroupKFold, KFold, LeaveOneGroupOut, Shuffle
 
 import mechinterp as mi
 from mechinterp.analysis import ridge_probe
-from mechinterp.experiments.probe import count_probes, recovery_verdict, running_count, window_means
+from mechinterp.experiments.probe.fixed_length import PROBES, fixed_length_probes
+from mechinterp.experiments.probe.scores import recovery_verdict
+from mechinterp.experiments.probe.word_arms import count_probes, running_count, window_means
 from mechinterp.method import DEFAULT, PAPER
-from tests.synthetic import NULLS, Stored, null_states, table, take, unequal_lengths, within_nominal
+from tests.synthetic import (
+    NULLS,
+    Stored,
+    null_states,
+    table,
+    take,
+    unequal_lengths,
+    within_nominal,
+    word_spans,
+)
 
 LADDER = mi.items(families=["word_rep"], counts=[2, 3, 4, 6, 8, 12, 16, 24, 32])
 EXTENSION = mi.items("extension", families=["word_rep"])
@@ -177,3 +190,50 @@ def test_a_target_that_is_constant_in_each_group_is_shuffled_between_groups():
         mi.probe(y[:, None, None] + 0.1 * rng.standard_normal((60, 2, 8)), y, groups, permutations=99).p_value
         == 0.01
     )
+
+
+def at_a_fixed_length(rng, in_text=0.0, in_speech=0.0):
+    """States that know their word, their position and the take's length; with some log k in layer 1."""
+    items, code, direction = (
+        mi.items("fixed-length"),
+        null_states("position", rng, 24),
+        rng.standard_normal(24),
+    )
+    vectors, store, texts, copies = defaultdict(lambda: rng.standard_normal(24)), {}, {}, []
+    for item in items:
+        words, take_id = item.text.split(), f"{item.id}_s0"
+        own = np.array([vectors[word] for word in words])
+        lasting = [3 + len(word) // 3 + (word == item.target) for word in words]  # so length leaks a little
+        frames = np.repeat(own, lasting, 0)
+        planted = np.log2(item.k) * np.array([0, 1])[:, None, None] * direction
+        texts[take_id] = 5 + 0.3 * own + code(len(own)) + in_text * planted
+        speech = 5 + 0.3 * frames + code(len(frames)) + len(frames) / 50 * direction + in_speech * planted
+        store[take_id] = Stored(speech, text_spans=word_spans(item.text))
+        copies.append((take_id, item.k, sum(lasting[: words.index(item.target) + item.k]) - 1))
+    copies = pd.DataFrame(copies, columns=["take_id", "copy", "last_frame"])
+    return fixed_length_probes(table([take(item) for item in items]), store, copies, texts.get)
+
+
+@pytest.mark.parametrize("part", ["text", "speech"])
+def test_at_a_fixed_length_k_is_found_where_it_was_planted_alone(part):
+    result = at_a_fixed_length(np.random.default_rng(0), **{f"in_{part}": 1})
+    assert result.summary["recovered_at"] == [name for name in PROBES if name.startswith(part)]
+    assert set(result.tables["fixed_length"].query("p_value < 0.05").layer) == {1}
+    assert result.summary["verdict"].startswith("the states hold k")
+
+
+def test_words_positions_and_length_are_not_k_at_a_fixed_length():
+    result = at_a_fixed_length(np.random.default_rng(1))
+    assert result.summary["verdict"] == "no probe reads k better than length and position do"
+    assert result.tables["fixed_length"].r2.max() > 0.2  # which a probe with no baseline would call a count
+
+
+def test_a_study_captures_and_probes_the_fixed_length_set_apart(checkpoints, tmp_path):
+    settings = {"model": checkpoints["llama"], "seeds": [0], "families": ["word_rep"], "counts": [2]}
+    run = mi.run(
+        out=tmp_path, sets=["core", "fixed-length"], templates=["t1"], analyses=["probe"], **settings
+    )
+    with mi.open_states(tmp_path) as states:
+        assert sorted(take_id[:2] for take_id in states) == ["fl", "fl", "wr"]
+    assert run.summary["fixed_length"]["verdict"] == "not estimated"
+    assert "Probes at a fixed length" in run.folder.report_path.read_text()

@@ -1,33 +1,21 @@
-"""Is the count in the states? Probes for the requested count k, and for the count so far."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Probes on repeated items and their controls: for the requested count k, and for the count so far."""
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from mechinterp.analysis.across import across, by_checkpoint
 from mechinterp.analysis.result import Result
-from mechinterp.analysis.ridge_probe import TIE_BAND, ProbeResult, probe
+from mechinterp.analysis.ridge_probe import ProbeResult, probe
 from mechinterp.analysis.selection import ARMS, word_arms
 from mechinterp.analysis.stored import Store, captured, states_at
+from mechinterp.experiments.probe.scores import score_row, unit_length
 from mechinterp.experiments.rank import MIN_FRAMES
 from mechinterp.method import DEFAULT, Method
-from mechinterp.report.sections import Plot, Section, having
-from mechinterp.report.style import Axes, figure, heat_map
-from mechinterp.report.wording import headline
-from mechinterp.runs.experiment import Experiment
 
 WINDOWS = ("early", "middle", "late", "whole")
-_ALPHA = 0.05
 _MIN_EARLY_R2 = 0.05
 _RUNNING_ROWS = 480  # copies sampled in each arm
 _RUNNING_MIN_K = 6
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-30)
 
 
 def window_means(hidden: Float[np.ndarray, "frame width"]) -> Float[np.ndarray, "window width"]:
@@ -35,7 +23,7 @@ def window_means(hidden: Float[np.ndarray, "frame width"]) -> Float[np.ndarray, 
     size = max(4, len(hidden) // 3)
     middle = (len(hidden) - size) // 2
     parts = hidden[:size], hidden[middle : middle + size], hidden[-size:], hidden
-    return _unit(np.stack([part.mean(0, dtype=np.float64) for part in parts])).astype(np.float32)
+    return unit_length(np.stack([part.mean(0, dtype=np.float64) for part in parts])).astype(np.float32)
 
 
 def _item_means(takes: pd.DataFrame, store: Store, method: Method) -> tuple[pd.DataFrame, np.ndarray]:
@@ -59,36 +47,6 @@ def _probe_k(items: pd.DataFrame, means: np.ndarray, window: str, method: Method
     return probe(features, np.log2(items.k.astype(float)), items.template, items.frames.astype(float), method)
 
 
-def recovery_verdict(result: ProbeResult, method: Method, baseline: str = "length alone") -> str:
-    if result.reason:
-        return "not estimated"
-    ratio = result.mae / result.constant_mae
-    if abs(ratio - 1) <= TIE_BAND:
-        return "indistinguishable from a constant"
-    if ratio > 1:
-        return "does not recover the count"
-    if result.length_mae < result.mae:
-        return f"void: {baseline} does better"
-    if not method.layer_chosen_on_test and not result.p_value < _ALPHA:
-        return f"not shown to beat {baseline}"
-    return "recovers the count"
-
-
-def _row(
-    result: ProbeResult, layers: list[int], method: Method, baseline: str = "length alone"
-) -> dict[str, Any]:
-    return {
-        "layer": None if result.layer is None else layers[result.layer],
-        "r2": result.r2,
-        "mae": result.mae,
-        "mae_ratio": result.mae / result.constant_mae,
-        "baseline_mae": result.length_mae,
-        "p_value": result.p_value,
-        "verdict": recovery_verdict(result, method, baseline),
-        "reason": result.reason,
-    }
-
-
 def running_count(takes: pd.DataFrame, store: Store, copies: pd.DataFrame) -> ProbeResult:
     """Read the number of copies spoken so far from the state at the end of a copy.
 
@@ -110,7 +68,7 @@ def running_count(takes: pd.DataFrame, store: Store, copies: pd.DataFrame) -> Pr
         return ProbeResult(reason="the states are not finite")
     rows = rows[finite]
     return probe(
-        _unit(features[finite]),
+        unit_length(features[finite]),
         rows["copy"],
         rows.template,
         np.column_stack([rows.last_frame + 1, rows.k]),
@@ -131,13 +89,13 @@ def count_probes(takes: pd.DataFrame, store: Store, copies: pd.DataFrame, method
         items, means = _item_means(word_arms(rows, min_k=2), store, method)
         results = {window: _probe_k(items, means, window, method) for window in WINDOWS}
         for window, result in results.items():
-            table.append({"arm": arm, "probe": window, **_row(result, layers, method)})
+            table.append({"arm": arm, "probe": window, **score_row(result, layers, method)})
             sweep += [(arm, window, *cell) for cell in zip(layers, result.r2_by_layer, strict=False)]
         if len(long := word_arms(rows, set_name="extension")):
             result = _probe_k(*_item_means(long, store, method), "late", method)
-            table.append({"arm": arm, "probe": "past horizon", **_row(result, layers, method)})
+            table.append({"arm": arm, "probe": "past horizon", **score_row(result, layers, method)})
         running = running_count(word_arms(rows, _RUNNING_MIN_K), store, copies)
-        table.append({"arm": arm, "probe": "running", **_row(running, layers, DEFAULT, "time with k")})
+        table.append({"arm": arm, "probe": "running", **score_row(running, layers, DEFAULT, "time with k")})
         sweep += [(arm, "running", *cell) for cell in zip(layers, running.r2_by_layer, strict=False)]
         early, late = results["early"].r2, results["late"].r2
         summary[arm] = {
@@ -153,43 +111,3 @@ def count_probes(takes: pd.DataFrame, store: Store, copies: pd.DataFrame, method
         "probe_sweep": pd.DataFrame(sweep, columns=["arm", "window", "layer", "r2"]),
     }
     return Result(tables, {**summary, "verdict": f"on repeated text, {verdict}"})
-
-
-@figure
-def probe_map(sweep: pd.DataFrame, ax: Axes) -> None:
-    """From `probe_sweep`."""
-    rows = sweep.assign(probe=sweep.arm + ", " + sweep.window)
-    heat_map(ax, rows.pivot_table("r2", "probe", "layer", sort=False), "Held-out R² (0 if negative)")
-    ax.set_xlabel("Layer")
-
-
-def _pool(runs: Mapping[str, Result], method: Method) -> Result:
-    claims = {
-        "retention": "controls retain more",
-        "late_minus_early": "controls lose less R² from early to late",
-    }
-    table = by_checkpoint(runs, "probe", **{f"{arm}_{x}": f"{arm}.{x}" for x in claims for arm in ARMS})
-    summary = {x: across(table[f"control_{x}"] - table[f"repeated_{x}"], method, claims[x]) for x in claims}
-    return Result({"inside": table}, summary)
-
-
-_LIMIT = "A count that can be read from the states need not be one that the model uses."
-_MAP = Plot(
-    probe_map,
-    "probe_sweep",
-    "Reading log k from a part of the take, or the running count from each copy, at each fixed layer. Under "
-    "the default method the table's R² is another figure: it lets each training fold choose its own layer.",
-    having("r2"),
-)
-_DIFFERENCE = headline("mean", "mean difference")
-PROBE = Experiment(
-    lambda work: count_probes(work.flagged, work.states, work.copies, work.method),
-    (
-        Section("probe", "Probes", _LIMIT, ("probe",), (_MAP,)),
-        Section("retention", "Retention across checkpoints", _LIMIT, detail=_DIFFERENCE),
-        Section("late_minus_early", "Probes across checkpoints", _LIMIT, detail=_DIFFERENCE),
-    ),
-    default=True,
-    needs_states=True,
-    pool=_pool,
-)
