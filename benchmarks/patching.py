@@ -9,6 +9,7 @@ import mechinterp as mi
 from benchmarks.generate import sampled_like
 from benchmarks.harness import SMOLLM, against, agree, at_most, command, in_all, measured, say
 from benchmarks.judge import transcribed
+from mechinterp.engine.points import point_of
 from mechinterp.engine.sites import Sites
 from mechinterp.experiments.patching.design import Design
 from mechinterp.judge.hearing import hear
@@ -26,7 +27,9 @@ def hooked_generate(model, item, condition, length, **options):
             output[:, -1] = edit.change(output[:, -1], Sites(*torch.tensor([[0], [frame], [-1]])))
 
     handles = [
-        model.blocks[e.layer].register_forward_hook(lambda _, __, out, e=e: hook(e, out))
+        model.blocks[point_of(model, e.layer).layer].register_forward_hook(
+            lambda _, __, out, e=e: hook(e, out)
+        )
         for e in condition.edits
     ]
     ids = torch.tensor([model.prompt(item.text).penalised])

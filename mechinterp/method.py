@@ -45,6 +45,7 @@ class Method:
     pooled_flatness: bool = False  # over all frames and heads, against the mean signed error of all seeds
 
     # Patching
+    fixed_site: bool = False  # whatever `explain` found; and no ceiling, unless a site is set
     late_direction: bool = False  # fitted at the end of takes, on every template
     sentence_donors: bool = False  # as the unrelated ones
     pooled_transfer: bool = False  # controls and repeats together

@@ -20,8 +20,8 @@ RECIPES = {
     "count_patching": ({"patching": RECEIVERS | {"doses": [1], "layers": [2]}}, "carrier"),
     "nnsight_intervention": ({"patching": RECEIVERS}, "half attention"),
     "what_moves_the_count": (
-        {"patching": RECEIVERS, "counts": [4], "templates": ["t1", "t3", "t4"], "windows": [range(24, 32)]},
-        "head 3.",
+        {"patching": RECEIVERS, "layers": [3], "windows": [range(24, 32)], "sites": ["attn.hook_v@text"]},
+        "attn.hook_v@text",
     ),
     "counting_gap": ({}, "never-cycled"),
     "decoding": ({"counts": [6]}, "repetition-aware: "),

@@ -1,7 +1,7 @@
 """Commands that work on a run folder."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -114,6 +114,13 @@ def analyze(folder: Folder, no_fast_paths: NoFastPaths = False) -> None:
 def patch(
     study: Annotated[Path, Argument(metavar="RUN", help="A run folder, or a study file.")],
     out: Out = None,
+    site: Annotated[
+        str | None,
+        Option(
+            help="Where to patch, such as blocks.3.attn.hook_k@text; paper; or auto, the default: "
+            "where mechinterp explain moved the count, or else the paper's. The run keeps it."
+        ),
+    ] = None,
     no_fast_paths: NoFastPaths = False,
 ) -> None:
     """Patch the count coordinate, after a positive control, and give a verdict."""
@@ -121,7 +128,10 @@ def patch(
     from mechinterp.runs import pipeline
     from mechinterp.runs.stages.report import report
 
-    with (work := pipeline.workspace(study, out)).working():
+    changes: dict[str, Any] = {}
+    if site is not None:
+        changes["patching"] = pipeline.resolved(study, out, {})[0].table("patching").at(site).model_dump()
+    with (work := pipeline.workspace(study, out, **changes)).working():
         print(patching_text(work.perform("patching")))
     print(f"\nReport: {report(work)}")
 

@@ -9,6 +9,7 @@ import pandas as pd
 from mechinterp.analysis.result import Result
 from mechinterp.errors import UserError
 from mechinterp.experiments.patching.settings import Patching
+from mechinterp.experiments.patching.site import Site
 from mechinterp.report.sections import Plot, Section
 from mechinterp.report.style import ARM_STYLES, GUIDE, Axes, figure, log_ticks, one_row_each, other_style
 from mechinterp.report.terminal import table_text
@@ -64,29 +65,41 @@ def _with_bounds(cells: pd.DataFrame, result: Result) -> pd.DataFrame:
     return cells.assign(margin=limit * transfer if transfer > 0 else np.nan, bound=bound * transfer)
 
 
+def _site_in_words(summary: Mapping[str, Any]) -> str:
+    if "site" not in summary:  # results from before there was a choice
+        return ""
+    origin = ", the site that mechinterp explain found" * (summary["site_from"] == "explain")
+    return f" at {Site.of(summary['site']).in_words()}{origin}"
+
+
 def _detail(summary: Mapping[str, Any]) -> str:
-    parts = [f". The positive control is {summary['positive_control']['verdict']}"]
+    parts = [f"{_site_in_words(summary)}. The positive control is {summary['positive_control']['verdict']}"]
     if not is_missing(summary["bound"]):
         moved = estimate(summary["share_of_transfer"], "mean")
         parts.append(
             f"the count moved by {moved} of a full transfer, with a 90% bound of {cell(summary['bound'])}"
         )
+    if (ceiling := summary.get("ceiling")) and not is_missing(ceiling["mean"]):
+        beside = (
+            "" if is_missing(ceiling["bound"]) else f", against which the bound is {cell(ceiling['bound'])}"
+        )
+        parts.append(f"the whole state, its ceiling, moved it by {estimate(ceiling, 'mean')}{beside}")
     if summary["exploratory"]:
         parts.append(f"this result is exploratory, since {', '.join(summary['exploratory_because'])}")
     return "; ".join(parts)
 
 
 def patching_text(result: Result) -> str:
-    cells = result.tables["patching"][["kind", "layer", "runs", "changed", "shift", "low", "high"]]
+    cells = result.tables["patching"].loc[:, :"share_high"].drop(columns="destroyed")
     finding = f"Patching: {_SECTION.finding(result.summary)}"
     return "\n\n".join([table_text(result.tables["patching_doses"]), table_text(cells), finding])
 
 
 def _check(work: Workspace) -> None:
-    from mechinterp.engine.points import checked_layers
+    from mechinterp.experiments.patching.placing import placing_of  # with torch
 
     if work.has_frames:
-        checked_layers(cast(Any, work.model), work.study.table("patching").layers or [])
+        placing_of(cast(Any, work.model), work.study.table("patching"))
 
 
 def _run(work: Workspace) -> Result:
@@ -108,8 +121,8 @@ def patch_counts(run: Run) -> Result:
 _SHIFTS = Plot(
     patch_shifts,
     "patching",
-    "The mean shift under each donor, with 95% intervals; for cross-k, positive is toward the donor's count. "
-    "A null needs the band inside the dashed lines.",
+    "The mean shift under each donor, with 95% intervals; for cross-k and its ceiling, the whole state, "
+    "positive is toward the donor's count. A null needs the band inside the dashed lines.",
     _with_bounds,
 )
 _DOSES = Plot(
@@ -121,7 +134,7 @@ _DOSES = Plot(
 _SECTION = Section(
     "patching",
     "Patching",
-    "A null covers only the directions, layers and frames that were patched.",
+    "A null covers only the directions and the site that were patched, and a control is live only there.",
     ("patching", "patching_doses"),
     (_SHIFTS, _DOSES),
     _detail,

@@ -12,6 +12,7 @@ from mechinterp.engine.sites import checked_window
 from mechinterp.errors import UserError, unknown
 from mechinterp.experiments.patching.design import Design, item_among, patchable_items
 from mechinterp.experiments.patching.shifts import BASELINE, against_baseline, condition_table
+from mechinterp.experiments.patching.site import Site
 from mechinterp.progress import progress
 from mechinterp.runs.conditions import Condition
 from mechinterp.runs.paired import PairedTakes
@@ -74,40 +75,35 @@ def intervene(
 def sweep(
     run: Run | str | Path,
     layers: Sequence[int],
-    windows: Sequence[range],
+    windows: Sequence[range] = (),
     rank: int | None = None,
     **patching: Any,
 ) -> Result:
     """Cross-k patches at each layer and window: of `rank` fitted directions, or of the whole state.
 
-    Further keywords change the run's patching settings, such as `templates` or `seeds`.
+    Further keywords change the run's patching settings, such as `templates` or `seeds`. The place is each
+    block's output, unless `site` gives another. One on the text, such as "attn.hook_k@text", has no windows.
     """
     paired, designs = PairedTakes(work := Workspace.on(run)), []
-    settings = work.study.table("patching").model_dump() | patching
-    if not len(layers) or not len(windows):
+    settings = work.study.table("patching").model_dump() | {"site": None} | patching
+    windows = [windows] if isinstance(windows, range) else windows
+    if not len(layers) or not (len(windows) or Site.parsed(settings["site"]).on_text):
         raise UserError("A sweep needs at least one layer and one window.")
     if settings["protocol"] != "decode":
         raise UserError('A sweep patches during free generation. Pass protocol="decode".')
-    for window in map(checked_window, [windows] if isinstance(windows, range) else windows):
-        changes = {
-            "layers": list(map(int, layers)),
-            "frames": (window.start, window.stop),
-            "rank": rank or 1,
-        } | patching
+    spans: list[tuple[int, int] | None] = [(x.start, x.stop) for x in map(checked_window, windows)]
+    for frames in spans or [None]:
+        changes = {"layers": list(map(int, layers)), "frames": frames, "rank": rank or 1} | patching
         study = Study.of({"model": work.study.model, "patching": settings | changes})
         designs.append(Design(paired, study.table("patching")))
 
     def each(item: Item, seed: int) -> list[Condition]:
         conditions = []
         for design in designs:
-            for layer in design.layers:
-                directions = design.count_directions(item.template, layer) if rank else None
-                for donor in design.cross_k_donors(item):
-                    states = design.donor_states(donor, seed, layer, design.window)
-                    conditions.append(
-                        design.patched("cross-k", donor, states, layer, design.window, directions)
-                    )
-                    conditions[-1].columns["window"] = f"{design.window.start} to {design.window.stop}"
+            (sites, window), along = design.placing, design.along_count(item) if rank else None
+            for condition in design.cross_k_conditions(item, seed, sites, along):
+                condition.columns["window"] = f"{window.start} to {window.stop}" if window else "text"
+                conditions.append(condition)
         return conditions
 
     return _compare(paired, designs[0].receivers, each, ["layer", "window"])

@@ -72,7 +72,12 @@ def dose_table(rows: pd.DataFrame, limits: Thresholds, method: Method) -> pd.Dat
 
 
 def positive_control(
-    rows: pd.DataFrame, carrier_accuracy: float, self_patch_exact: bool, limits: Thresholds, method: Method
+    rows: pd.DataFrame,
+    carrier_accuracy: float,
+    self_patch_exact: bool,
+    ceiling_steers: bool,
+    limits: Thresholds,
+    method: Method,
 ) -> Result:
     """`rows` come from `shifts.against_baseline`."""
     table = dose_table(rows, limits, method)
@@ -85,7 +90,7 @@ def positive_control(
         live_doses = (steering["carrier"] | steering["count"]) & gentle
     if not self_patch_exact or rows.destroyed[rows.kind == "re-roll"].mean() > limits.destroyed:
         verdict, live_doses = "inconclusive", set()
-    elif live_doses:
+    elif live_doses or (ceiling_steers and not method.null_without_control):
         verdict = "live"
     else:
         verdict = "intermediate" if table.detectable[table.dose < _INERT_BELOW_DOSE].any() else "inert"

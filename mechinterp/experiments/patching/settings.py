@@ -1,9 +1,10 @@
 """The [patching] table of a study file."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
 
+from mechinterp.experiments.patching.site import AUTOMATIC, Site
 from mechinterp.sampling import Settings
 
 
@@ -21,6 +22,7 @@ class Thresholds(Settings):
 class Patching(Settings):
     """docs/patching.md describes each setting."""
 
+    site: str | None = None
     layers: list[int] | None = Field(default=None, min_length=1)
     frames: tuple[int, int] | None = None
     protocol: Literal["decode", "resume"] = "decode"
@@ -30,6 +32,38 @@ class Patching(Settings):
     seeds: list[int] = Field(default=[0, 1], min_length=1)
     doses: list[float] = Field(default=[1, 2, 4, 8, 16], min_length=1)
     thresholds: Thresholds = Thresholds()
+
+    @property
+    def leaves_site_open(self) -> bool:
+        return not (self.site or self.layers or self.frames or self.protocol == "resume")
+
+    def at(self, site: str) -> Self:
+        """At this site, without the settings that it takes the place of."""
+        new = Site() if (is_open := site == AUTOMATIC) else Site.parsed(site)
+        blocks = {"layers": None} if new.layers or is_open else {}
+        window = {"frames": None, "protocol": "decode"} if new.on_text or is_open else {}
+        return self.updated(site=site, **blocks, **window)
+
+    @model_serializer(mode="wrap")
+    def _without_an_unset_site(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So that tables from before this setting stay equal, and their results stand."""
+        return {name: value for name, value in dump(self).items() if name != "site" or value}
+
+    @field_validator("site")
+    @classmethod
+    def _unset_if_automatic(cls, site: str | None) -> str | None:
+        return None if site == AUTOMATIC else site
+
+    @model_validator(mode="after")
+    def _suits_its_site(self) -> Self:
+        site = Site.parsed(self.site)
+        if site.layers and self.layers:
+            raise ValueError(f"The patching site {self.site} names its blocks. Remove layers.")
+        if site.on_text and (self.frames or self.protocol == "resume"):
+            raise ValueError(
+                f"The patching site {self.site} has no window of frames. Remove frames and protocol."
+            )
+        return self
 
     @field_validator("layers", "templates", "counts", "seeds", "doses")
     @classmethod

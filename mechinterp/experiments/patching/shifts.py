@@ -10,7 +10,7 @@ from mechinterp.stats.equivalence import clustered_mean
 from mechinterp.stats.intervals import p_value_of
 from mechinterp.stats.tests import holm, sign_test
 
-BASELINE = "baseline"
+BASELINE, WHOLE_STATE = "baseline", "whole-state"
 _OF_BASELINE = ["count", "exact", "length", "transcript", "degenerate", "hit_cap", "output"]
 
 
@@ -21,11 +21,15 @@ def against_baseline(runs: pd.DataFrame) -> pd.DataFrame:
     rows = runs[~is_baseline].join(baselines.add_prefix("baseline_"), on="batch")
     delta = np.log1p(rows["count"]) - np.log1p(rows.baseline_count)
     ratio = rows.length / rows.baseline_length.clip(lower=1)
+    # A whole state that works gives a take of the donor's length, which is no damage.
+    is_whole = rows.kind == WHOLE_STATE
+    donors = (rows.donor_text.str.len() / rows.text.str.len()).where(is_whole, 1)
+    usual_length = ratio.between(0.5 * donors.clip(upper=1), 2 * donors.clip(lower=1))
     return rows.assign(
         delta=delta,
         signed=delta * np.sign(rows.donor_k - rows.k),  # positive toward the donor's count
         changed=rows.output != rows.baseline_output,
-        destroyed=rows.degenerate | ~ratio.between(0.5, 2),
+        destroyed=rows.degenerate | ~usual_length | (is_whole & rows.hit_cap & ~rows.baseline_hit_cap),
     )
 
 

@@ -1,15 +1,18 @@
 """Does writing the count coordinate move the count? The gates, the bound and the verdict."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mechinterp.analysis.result import Result
 from mechinterp.errors import UserError
+from mechinterp.experiments.patching.ceiling import ceiling_of
 from mechinterp.experiments.patching.positive_control import positive_control
 from mechinterp.experiments.patching.settings import Thresholds
 from mechinterp.experiments.patching.shifts import (
+    WHOLE_STATE,
     against_baseline,
     centre,
     condition_table,
@@ -40,10 +43,20 @@ def full_transfer(pairs: pd.DataFrame, free: pd.DataFrame, method: Method) -> Es
     return clustered_mean((at[0] - at[1]) * np.sign(pairs.donor_k - pairs.k), pairs.template)
 
 
+class Bound(NamedTuple):
+    share: float  # of `scale`; NaN if there is none
+    rows: pd.DataFrame  # that set it
+    scale: float  # a shift
+
+
+def _widest(bounds: list[Bound]) -> Bound:
+    return max(bounds, key=lambda bound: np.nan_to_num(bound.share, nan=np.inf))
+
+
 def widest_bound(
-    samples: list[pd.DataFrame], free: pd.DataFrame, method: Method
-) -> tuple[float, pd.DataFrame, float]:
-    """The largest bound among `samples`, with the rows and the full transfer that set it.
+    samples: list[pd.DataFrame], scale_of: Callable[[pd.DataFrame], float], method: Method
+) -> Bound:
+    """The largest bound among `samples`, as a share of a full transfer or of the ceiling.
 
     The paper bounds the pooled runs, resampling first runs and then receivers. Our default also
     bounds higher-k and lower-k donors apart, or an effect in one direction would be diluted.
@@ -52,15 +65,28 @@ def widest_bound(
     for sample in samples:
         sides = [] if method.pooled_sides else [part for _, part in sample.groupby(sample.donor_k > sample.k)]
         for rows in (sample, *sides):
-            transfer = full_transfer(rows, free, method).value
+            scale = scale_of(rows)
             for groups in (None, rows.item_id) if method.pooled_sides else (rows.item_id,):
-                bound = equivalence_bound(rows.signed, transfer, method, groups) if transfer > 0 else np.nan
-                candidates.append((bound, rows, transfer))
-    return max(candidates, key=lambda candidate: np.nan_to_num(candidate[0], nan=np.inf))
+                bound = equivalence_bound(rows.signed, scale, method, groups) if scale > 0 else np.nan
+                candidates.append(Bound(bound, rows, scale))
+    return _widest(candidates)
+
+
+def _share(rows: pd.DataFrame, transfer: float) -> dict[str, Any]:
+    """Of a full transfer."""
+    shift = clustered_mean(rows.signed, rows.item_id)
+    return shift.mapped(lambda x: x / transfer if transfer > 0 else np.nan).named("mean")
+
+
+def _cells(every: pd.DataFrame, transfer: float) -> pd.DataFrame:
+    cells = condition_table(every[every.kind.isin([WHOLE_STATE, *DONOR_KINDS, SELF])], ["kind", "layer"])
+    shares = cells.loc[cells.kind.isin([WHOLE_STATE, CROSS_K]), ["shift", "low", "high"]]
+    shares = shares.set_axis(["share", "share_low", "share_high"], axis=1) / (transfer or np.nan)
+    return pd.concat([cells.loc[:, :"high"], shares, cells.loc[:, "reason":]], axis=1)
 
 
 def _gates(
-    rows: pd.DataFrame, central: int, transfer: float, limits: Thresholds, method: Method
+    rows: pd.DataFrame, central: int | str, transfer: float, limits: Thresholds, method: Method
 ) -> dict[str, Any]:
     cross = rows[rows.kind == CROSS_K]
     main = cross[cross.layer == central]
@@ -92,7 +118,7 @@ def _gates(
 def patch_verdict(
     runs: pd.DataFrame,
     free: pd.DataFrame,
-    central: int,
+    central: int | str,
     carrier_accuracy: float,
     limits: Thresholds,
     method: Method,
@@ -107,15 +133,21 @@ def patch_verdict(
         raise UserError(
             "No cross-k patch was written: the takes or their donors end before the patching frames."
         )
-    control = positive_control(rows, carrier_accuracy, self_patch_exact, limits, method)
+    ceiling = ceiling_of(rows, central, limits, method)
+    control = positive_control(rows, carrier_accuracy, self_patch_exact, ceiling.steers, limits, method)
+    is_live = control.summary["verdict"] == "live"
     live_dose, steers_at = control.summary["live_dose"], control.summary["count_steers_at"]
     estimate = full_transfer(main, free, method)
     transfer = estimate.value if method.pooled_transfer or estimate.low > 0 else np.nan
     gates, samples = _gates(rows, central, transfer, limits, method), [main]
     if not method.null_without_control and live_dose:  # a null must also hold at a dose that is known to work
         samples.append(rows[(rows.kind == "count") & (rows.dose == live_dose)])
-    bound, limiting, its_transfer = widest_bound(samples, free, method)
-    bound = bound if transfer > 0 else np.nan
+    limiting = widest_bound(samples, lambda part: full_transfer(part, free, method).value, method)
+    bound, of_ceiling = limiting.share if transfer > 0 else np.nan, np.nan
+    # Under a low ceiling, any patch stays within the limit. So a null must be small beside the ceiling too.
+    if ceiling.moves and not method.null_without_control:
+        beside_ceiling = widest_bound(samples, ceiling.least_shift, method)
+        limiting, of_ceiling = _widest([limiting, beside_ceiling]), beside_ceiling.share
     patched = rows[rows.kind.isin(DONOR_KINDS)]
     moves = gates["p2_p_value"] < limits.alpha and centre(main.signed, method) > 0
 
@@ -133,10 +165,12 @@ def patch_verdict(
             "causal when amplified",
             f"the count direction steers at {steers_at[0]:g} times its write",
         )
-    elif bound < limits.bound:
+    elif bound < limits.bound and limiting.share < limits.bound:
         verdict = (
-            "readable null" if live_dose or method.null_without_control else "instrument not shown to work"
+            "readable null" if is_live or method.null_without_control else "instrument not shown to work"
         )
+        if len(ceiling.rows) and not ceiling.moves:
+            reason = "nor is the whole state shown to move the count here, so look for it at another site"
     elif not method.pooled_sides and moves and not gates["p3"]:
         verdict, reason = "too disruptive", "the count moves, but takes also break or fail to stop"
     elif not method.pooled_sides and moves:
@@ -148,24 +182,29 @@ def patch_verdict(
         verdict, reason = "underpowered", estimate.reason or "free runs do not show that the count follows k"
     elif np.isnan(bound):
         verdict, reason = "underpowered", "higher-k and lower-k donors each need three receivers"
+    elif np.isnan(limiting.share):
+        verdict, reason = "underpowered", "the whole state is not shown to move the count both ways"
     else:
-        wanted = runs_needed(limiting.signed, limits.bound * its_transfer, limiting.item_id)
-        verdict, needed = "underpowered", round(wanted * len(main) / len(limiting))
+        wanted = runs_needed(limiting.rows.signed, limits.bound * limiting.scale, limiting.rows.item_id)
+        verdict, needed = "underpowered", round(wanted * len(main) / len(limiting.rows))
         reason = f"it would take about {needed} cross-k runs at the central block, and there were {len(main)}"
 
-    shift = clustered_mean(main.signed, main.item_id).mapped(
-        lambda x: x / transfer if transfer > 0 else np.nan
-    )
+    about_ceiling = {
+        "steers": ceiling.steers,
+        "destroyed": ceiling.rows.destroyed.mean(),
+        "bound": of_ceiling,
+    }
     summary = {
         "verdict": verdict,
         "bound": bound,
         "bound_limit": limits.bound,
-        "positive_control_live": bool(live_dose),
+        "positive_control_live": is_live,
         "self_patch_exact": self_patch_exact,
         "reason": reason,
         "runs_needed": needed,
         "full_transfer": estimate.named("value"),
-        "share_of_transfer": shift.named("mean"),
+        "share_of_transfer": _share(main, transfer),
+        "ceiling": _share(ceiling.rows, transfer) | about_ceiling if len(ceiling.rows) else None,
         "share_changed": main.changed.mean(),
         "central_layer": central,
         **gates,
@@ -174,5 +213,4 @@ def patch_verdict(
         "cut_short": int(every.cut_short.sum()),
         "unpatched": int(every.unpatched.sum()),
     }
-    cells = condition_table(every[every.kind.isin([*DONOR_KINDS, SELF])], ["kind", "layer"])
-    return Result({"patching": cells, **control.tables, "patching_runs": every}, summary)
+    return Result({"patching": _cells(every, transfer), **control.tables, "patching_runs": every}, summary)
