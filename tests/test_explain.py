@@ -108,7 +108,7 @@ def test_the_demo_model_keeps_time_and_a_killed_search_resumes(
     assert circuit["reading_heads"] == [[3, 0], [3, 2], [3, 3]]
     assert circuit["site"] == {"place": "attn.hook_rot_k", "layers": [3], "positions": "text"}
     assert 0.6 < circuit["clock"]["share"] < 1.3
-    assert {"head_map.svg", "asked_against_got.svg"} <= {x.name for x in (tmp_path / "figures").iterdir()}
+    assert {"reading_map.svg", "asked_against_got.svg"} <= {x.name for x in (tmp_path / "figures").iterdir()}
 
 
 def test_a_run_that_is_not_judged_is_named(tmp_path, cli):

@@ -130,3 +130,9 @@ def test_one_that_fails_costs_no_other_its_results(checkpoints, tmp_path, monkey
     with pytest.raises(mi.UserError, match=message):
         mi.run(out=tmp_path, model=checkpoints["llama"], seeds=[0], counts=[6], analyses=["behavior", "mine"])
     assert "gap" in mi.Run(tmp_path).results["gaps"]
+
+
+def test_no_two_figures_share_a_name():
+    from mechinterp.tools.export import every_section
+
+    assert len({plot.draw for x in every_section() for plot in x.plots}) + 1 == len(mi.figures.__all__)

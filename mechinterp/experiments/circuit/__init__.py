@@ -25,7 +25,7 @@ _MEANINGS = {
 
 
 @figure
-def head_map(heads: pd.DataFrame, ax: Axes) -> None:
+def reading_map(heads: pd.DataFrame, ax: Axes) -> None:
     """From `circuit_heads`."""
     heat_map(ax, heads.pivot_table("moving_attention", "head", "layer"), "Attention that moves over the text")
     reading = heads[heads.reads]
@@ -84,7 +84,7 @@ def explain(run: Run | str | Path) -> Result:
 
 
 _HEADS = Plot(
-    head_map,
+    reading_map,
     "circuit_heads",
     "How much of each head's attention follows the text as it is spoken. The marked heads read it: cutting "
     "them off from the text, together, costs at least 90% of what cutting off every head does.",

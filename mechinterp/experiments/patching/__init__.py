@@ -16,7 +16,7 @@ from mechinterp.report.terminal import table_text
 from mechinterp.report.wording import cell, estimate, is_missing
 from mechinterp.runs.experiment import Experiment
 from mechinterp.runs.run import Run
-from mechinterp.runs.workspace import Workspace
+from mechinterp.runs.workspace import Workspace, perform_alone
 
 
 @figure
@@ -110,12 +110,7 @@ def _run(work: Workspace) -> Result:
 
 def patch_counts(run: Run) -> Result:
     """The whole experiment, by the run's patching settings. Its results also go into the run folder."""
-    from mechinterp.backbones.protocol import autoregressive  # with torch
-
-    if autoregressive((work := Workspace.on(run)).model).is_hooked:
-        raise UserError("This would store a hooked model's results as the run's. Remove your hooks first.")
-    with work.working():
-        return work.perform("patching")
+    return perform_alone(run, "patching")
 
 
 _SHIFTS = Plot(
