@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from mechinterp.analysis.result import Result
-from mechinterp.errors import UserError
 from mechinterp.experiments.patching.settings import Patching
 from mechinterp.experiments.patching.site import Site
 from mechinterp.report.sections import Plot, Section
