@@ -17,6 +17,9 @@ from .backbones.protocol import Prompt as Prompt
 from .backbones.protocol import Synthesiser as Synthesiser
 from .backbones.registry import catalogue as catalogue
 from .backbones.registry import load as load
+from .engine.control import Controller as Controller
+from .engine.control import GiveUpError as GiveUpError
+from .engine.control import Rewind as Rewind
 from .engine.edits import knock_out as knock_out
 from .engine.edits import patch as patch
 from .engine.edits import shift_text as shift_text
@@ -42,6 +45,9 @@ from .flow.training.train import train_flow as train_flow
 from .interop.lens import activation_cache as activation_cache
 from .interop.lens import to_transformer_lens as to_transformer_lens
 from .interop.tracing import nnsight_edit as nnsight_edit
+from .repair import Part as Part
+from .repair import Repair as Repair
+from .repair.split import split as split
 from .report.markup import as_latex as as_latex
 from .report.markup import as_markdown as as_markdown
 from .report.sections import Plot as Plot

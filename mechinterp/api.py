@@ -1,5 +1,6 @@
 """`generate`, `record` and `logits`: the engine and the store, joined for use from Python."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
@@ -9,14 +10,16 @@ from typing import Any
 from mechinterp.backbones.protocol import Line, Model, Synthesiser, autoregressive
 from mechinterp.device import dtype_name
 from mechinterp.engine.batching import checked_text
-from mechinterp.engine.decode import Job
+from mechinterp.engine.control import Chooser, Controller
 from mechinterp.engine.hooks import Intervention
 from mechinterp.engine.points import PATTERN, checked_layers
 from mechinterp.engine.render import render
-from mechinterp.engine.scheduling import generate_batches
+from mechinterp.engine.rows import Job
 from mechinterp.engine.teacher import checked_take, teacher_force
 from mechinterp.errors import UserError
 from mechinterp.recording import write_captures
+from mechinterp.repair import Repair
+from mechinterp.repair.performing import repaired_batches, repaired_clips
 from mechinterp.sampling import Sampling, noise_key
 from mechinterp.store.places import label
 from mechinterp.store.states import adding_states
@@ -39,12 +42,15 @@ def generate(
     sampling: Sampling | None = None,
     edits: Sequence[Intervention] = (),
     batch_size: int | None = None,
+    repair: str | Repair | None = None,
+    controller: Controller | Chooser | None = None,
     **changes: Any,
 ) -> list[Take]:
     """One take for each text and seed: every seed of the first text, then of the second.
 
     `max_frames` is one budget, or one for each text. Sampling follows the checkpoint unless
-    `sampling` replaces it, or keywords such as `temperature=0` or `top_p=0.9` change it.
+    `sampling` replaces it, or keywords such as `temperature=0` or `top_p=0.9` change it. `repair` is
+    "treadmill" or "split", for texts that repeat themselves; `controller` steers each take as it is made.
     """
     texts, seeds = _listed(texts, seeds)
     model = autoregressive(model)
@@ -56,12 +62,12 @@ def generate(
     sampling = (sampling or model.sampling).updated(**changes)
     # The text's digest keeps ids from separate calls apart, so they can share a states file.
     jobs = [
-        Job(f"{i}-{noise_key(text, 0) % 16**6:06x}_s{seed}", text, seed, int(budget))
+        Job(f"{i}-{noise_key(text, 0) % 16**6:06x}_s{seed}", text, seed, int(budget), controller)
         for i, (text, budget) in enumerate(zip(texts, budgets, strict=True))
         for seed in seeds
     ]
     takes: dict[int, Take] = {}
-    for batch in generate_batches(model, jobs, sampling, edits, batch_size):
+    for batch in repaired_batches(model, jobs, sampling, edits, repair, batch_size=batch_size):
         takes |= batch
         for take in (take for take in batch.values() if take.not_finite):
             raise UserError(
@@ -77,6 +83,7 @@ def speak(
     seeds: int | Iterable[int] = (0,),
     seconds: float | None = None,
     max_frames: int = 2048,
+    repair: str | Repair | None = None,
     **changes: Any,
 ) -> list[Any]:
     """Audio at `model.sample_rate` from any model, in the order of `generate`; a `text:` model gives text.
@@ -88,18 +95,19 @@ def speak(
     if seconds is not None and not 0 < seconds < float("inf"):
         raise UserError(f"seconds must be above 0, not {seconds}.")
     if not isinstance(model, Synthesiser):
-        backbone = autoregressive(model)
-        return [render(backbone, take) for take in generate(backbone, texts, seeds, max_frames, **changes)]
+        takes = generate(
+            backbone := autoregressive(model), texts, seeds, max_frames, repair=repair, **changes
+        )
+        for take in (take for take in takes if take.repair and take.hit_cap):  # audio alone would not show it
+            warnings.warn(
+                f"{take.text[:40]!r} was cut off after {len(take.frames)} frames. Raise max_frames.",
+                stacklevel=2,
+            )
+        return [render(backbone, take) for take in takes]
     texts, seeds = _listed(texts, seeds)
-    for text in texts:
-        if reason := model.too_long(text):
-            raise UserError(f"The text starting {text[:40]!r} is too long for {model.name}: {reason}.")
     lines = [Line(text, seed, seconds) for text in texts for seed in seeds]
-    clips = {
-        place: clip
-        for batch in model.speak(lines, model.sampling.updated(**changes))
-        for place, clip in batch.items()
-    }
+    batches = repaired_clips(model, lines, model.sampling.updated(**changes), repair)
+    clips = {place: spoken.audio for batch in batches for place, spoken in batch.items()}
     return [clips[place] for place in range(len(lines))]
 
 

@@ -11,5 +11,6 @@ linear        float32 products through oneDNN                    torch's linear 
 cpu_kernels   attention a head at a time, through oneDNN         torch's attention
 wav2vec2      the feature encoder, a tile at a time              transformers' encoder
 
-They work on modules and tensors, and know no model family. `overrides` puts them in place.
+They work on modules and tensors, and know no model family. `overrides` puts them in place, and
+`watch` reads chosen heads' attention on either path.
 """

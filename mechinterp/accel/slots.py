@@ -18,6 +18,7 @@ from mechinterp.accel import graphs
 from mechinterp.accel.attention import attending_with
 from mechinterp.accel.cache import with_spare
 from mechinterp.accel.packing import Packing
+from mechinterp.accel.watch import Watch
 
 # A forward pass, from the stack's arguments.
 Pass = Callable[[dict[str, Any]], Float[Tensor, "item position output"]]
@@ -35,7 +36,10 @@ class SlotContext:
 
     refills = True
 
-    def __init__(self, stack: PreTrainedModel, reserved: int | None = None) -> None:
+    def __init__(
+        self, stack: PreTrainedModel, reserved: int | None = None, watch: Watch | None = None
+    ) -> None:
+        self._watch = watch
         self._stack, self._device, self._reserved = stack, stack.device, reserved
         self._recorder = graphs.recorder_for(self._device) if reserved else None
         self._replays: dict[tuple[int, int], Callable[[], Tensor]] = {}
@@ -60,6 +64,9 @@ class SlotContext:
         width = self._stack.config.get_text_config().hidden_size
         self._inputs = torch.zeros(rows, 1, width, device=self._device, dtype=self._stack.dtype)
         self._positions = torch.zeros(rows, dtype=torch.long, device=self._device)
+        self._scores = self._inputs.new_zeros(
+            rows, len(self._watch.heads) if self._watch else 0, self._capacity
+        )
         if self._replays:
             self._replays, self._recorder = {}, graphs.recorder_for(self._device)
 
@@ -122,11 +129,12 @@ class SlotContext:
             keys, values = self._stores[module]
             keys.scatter_(2, newest.expand_as(key), key)
             values.scatter_(2, newest.expand_as(value), value)
+            keys, values = keys[:rows, :, :length], values[:rows, :, :length]
+            for place, scores in self._watch.scores(module, query, keys, scale) if self._watch else ():
+                self._scores[:rows, place, :length] = scores + mask[:, 0, 0]
             # The heads that share keys stand in for query positions, so the keys are never repeated.
             grouped = query.reshape(rows, key.shape[1], -1, query.shape[3])
-            mixed = scaled_dot_product_attention(
-                grouped, keys[:rows, :, :length], values[:rows, :, :length], mask, scale=scale
-            )
+            mixed = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
             return mixed.reshape(rows, query.shape[1], 1, -1)
 
         inputs = {
@@ -152,6 +160,14 @@ class SlotContext:
         if shape not in self._replays:
             self._replays[shape] = self._recorder.record(partial(self._forward, *shape, None))
         return self._replays[shape]()[:live]
+
+    def attention(self, length: int) -> Float[Tensor, "item head position"]:
+        weights = self._scores[: len(self._lengths), :, : max(self._lengths)].softmax(2, torch.float32)
+        return nn.functional.pad(weights, (0, length - weights.shape[2]))
+
+    def crop(self, lengths: dict[int, int]) -> None:
+        for row, length in lengths.items():  # what lies past a row's length is masked, and then overwritten
+            self._lengths[row] = length
 
     def keep(self, rows: list[int], not_finite: bool = False) -> None:
         self._lengths = [self._lengths[row] for row in rows]

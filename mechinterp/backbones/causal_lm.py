@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mechinterp.backbones.lookup import looked_up
-from mechinterp.backbones.protocol import Backbone, Prompt
+from mechinterp.backbones.protocol import Backbone, Prompt, ignores_offset
 from mechinterp.checkpoints.loading import load_strictly, loading, revision_of
 from mechinterp.errors import UserError
 from mechinterp.sampling import Sampling
@@ -67,6 +67,7 @@ class CausalLmBackbone(Backbone):
     def embed_ids(self, ids: Sequence[int]) -> Float[Tensor, "position width"]:
         return looked_up(self.lm.get_input_embeddings(), ids)
 
+    @ignores_offset
     def embed(
         self, frames: Int[Tensor, "item frame codebook"], offset: int, prompts: Sequence[Prompt]
     ) -> Float[Tensor, "item frame width"]:

@@ -11,7 +11,7 @@ from transformers import CsmForConditionalGeneration, DynamicCache, GenerationCo
 from mechinterp.accel.depth import DepthDecoder
 from mechinterp.backbones.causal_lm import load_tokenizer, shipped_sampling, text_tokens
 from mechinterp.backbones.lookup import looked_up
-from mechinterp.backbones.protocol import Backbone, Draw, Prompt, whole_frame
+from mechinterp.backbones.protocol import Backbone, Draw, Prompt, ignores_offset, whole_frame
 from mechinterp.backbones.voice import Voice
 from mechinterp.checkpoints.loading import (
     checkpoint_file,
@@ -76,6 +76,7 @@ class CsmBackbone(Backbone):
         positions = [len(self._context) + at for at in spans]
         return Prompt(torch.cat([self._context, embeds]), positions, list(spans.values()))
 
+    @ignores_offset
     def embed(
         self, frames: Int[Tensor, "item frame codebook"], offset: int, prompts: Sequence[Prompt]
     ) -> Float[Tensor, "item frame width"]:

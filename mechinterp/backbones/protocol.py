@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from mechinterp.backbones.voice import Voice
 from mechinterp.errors import UserError
 from mechinterp.judge import DEFAULT_JUDGE
 from mechinterp.sampling import Sampling, Settings, noise_key
+
+Embed = TypeVar("Embed", bound=Callable)
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,12 @@ def whole_frame(
     return draw.replayed(
         lambda own, *x: depth.fast(partial(own.further, sampling=sampling), *x), hidden, first
     )
+
+
+def ignores_offset(embed: Embed) -> Embed:
+    """Marks an `embed` that gives the same at any offset, so that one call can serve rows at any frames."""
+    vars(embed)["ignores_offset"] = True
+    return embed
 
 
 class Model(ABC):

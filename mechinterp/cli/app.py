@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from mechinterp.cli import flow, models, stages, tables
+from mechinterp.cli import flow, models, speak, stages, tables
 from mechinterp.errors import UserError
 from mechinterp.process import collect_garbage_less, keep_interrupts
 
@@ -27,6 +27,8 @@ for command in (
     app.command(rich_help_panel="Study a model")(command)
 for command in (tables.stimuli, tables.score, tables.gate, tables.panel, tables.audit):  # type: ignore[assignment]
     app.command(rich_help_panel="Score and compare any system")(command)
+for command in (speak.speak, speak.split):  # type: ignore[assignment]
+    app.command(rich_help_panel="Repair")(command)
 for command in (models.models, models.doctor):  # type: ignore[assignment]
     app.command(rich_help_panel="Models")(command)
 app.add_typer(flow.app, name="flow", rich_help_panel="Models")

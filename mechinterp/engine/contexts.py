@@ -1,21 +1,28 @@
 """What a batch has read so far: the interface, the plain way to hold it, and the choice of a faster one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from mechinterp.accel import graphs
 from mechinterp.accel.agreement import agrees
+from mechinterp.accel.attention import implementation
 from mechinterp.accel.cache import new_cache
 from mechinterp.accel.slots import EditedPrompts, Pass, SlotContext
+from mechinterp.accel.watch import Watch
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine import stock
+from mechinterp.engine.hooks import SilentHookError
 from mechinterp.engine.inside_attention import can_tap_attention
+from mechinterp.errors import UserError
 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _CHECKED_POSITIONS = 6
@@ -32,6 +39,12 @@ class Context(Protocol):
     def step(self, inputs: stock.Inputs, run: Pass | None = None) -> Float[Tensor, "item output"]:
         """Read one more position a row, through `run` if the pass is more than a call of the stack."""
 
+    def attention(self, length: int) -> Float[Tensor, "item head position"]:
+        """The watched heads' weights in the last step, on each row's first `length` positions."""
+
+    def crop(self, lengths: dict[int, int]) -> None:
+        """Have each of these rows hold only its first so many positions."""
+
     def keep(self, rows: list[int], not_finite: bool = False) -> None:
         """Go on with these rows, in this order. `not_finite` says that one of the others holds NaN."""
 
@@ -44,8 +57,9 @@ class PaddedContext:
 
     refills = False
 
-    def __init__(self, model: Backbone, whole_prompts: bool = False) -> None:
-        self._model, self._whole_prompts = model, whole_prompts
+    def __init__(self, model: Backbone, whole_prompts: bool = False, watch: Watch | None = None) -> None:
+        self._model, self._whole_prompts, self._watch = model, whole_prompts, watch
+        self._scores: dict[int, Float[Tensor, "item key"]] = {}
         self._cache = (DynamicCache if whole_prompts else new_cache)(config=model.stack.config)
         self._unread: stock.Inputs | None = None
 
@@ -74,7 +88,37 @@ class PaddedContext:
             inputs, self._unread = torch.cat([self._unread, inputs], 1), None
         self._mask = nn.functional.pad(self._mask, (0, 1), value=1)
         arguments = self._arguments(inputs)
-        return (run(arguments) if run else self._model.stack(**arguments)[0])[:, -1]
+        self._scores.clear()
+        with implementation(self._model.stack, self._attend, masked=True) if self._watch else nullcontext():
+            output = run(arguments) if run else self._model.stack(**arguments)[0]
+        if self._watch and len(self._scores) < len(self._watch.heads):
+            raise SilentHookError(f"{self._model.name} ran no attention in the heads {self._watch.heads}.")
+        return output[:, -1]
+
+    def _attend(self, module: nn.Module, query: Tensor, key: Tensor, *rest: Any, **named: Any) -> Any:
+        assert self._watch
+        self._scores.update(
+            self._watch.scores(module, query, key, named.get("scaling") or query.shape[-1] ** -0.5)
+        )
+        return sdpa_attention_forward(module, query, key, *rest, **named)
+
+    def attention(self, length: int) -> Float[Tensor, "item head position"]:
+        scores = torch.stack([self._scores[place] for place in sorted(self._scores)], 1)
+        weights = scores.masked_fill(self._mask[:, None] == 0, -torch.inf).softmax(2, torch.float32)
+        own = (self._mask == 0).sum(1)[:, None, None] + torch.arange(length, device=weights.device)
+        return nn.functional.pad(weights, (0, length)).take_along_dim(own, 2)
+
+    def crop(self, lengths: dict[int, int]) -> None:
+        held, width = self._mask.sum(1).tolist(), self._mask.shape[1]
+        for row, length in lengths.items():
+            surplus, held[row] = held[row] - length, length
+            for store in (x for layer in self._cache.layers for x in (layer.keys, layer.values)):
+                store[row] = store[row].roll(surplus, 1)  # the surplus comes round as padding
+            self._mask[row, : width - length] = 0
+        if spare := width - max(held):
+            self._mask = self._mask[:, spare:]
+            for layer in self._cache.layers:
+                layer.keys, layer.values = layer.keys[:, :, spare:], layer.values[:, :, spare:]
 
     def keep(self, rows: list[int], not_finite: bool = False) -> None:
         kept = self._mask.new_tensor(rows)
@@ -105,17 +149,49 @@ def attends_plainly(model: Backbone, embeds: Float[Tensor, "position width"]) ->
 
     `embeds` is any prompt, for the check.
     """
-    layers = DynamicCache(config=model.stack.config).layers
-    full_attention = all(type(layer) is DynamicLayer for layer in layers)
-    return full_attention and can_tap_attention(model) and _slots_agree(model, embeds, False)
+    return _has_full_attention(model) and can_tap_attention(model) and _slots_agree(model, embeds, False)
 
 
-def fastest_context(model: Backbone, embeds: Float[Tensor, "position width"], longest: int) -> Context:
+def _has_full_attention(model: Backbone) -> bool:
+    return all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.stack.config).layers)
+
+
+def require_watchable(model: Backbone) -> None:
+    if not (_has_full_attention(model) and can_tap_attention(model)):
+        raise UserError(
+            f"{model.name} has a sliding window, recurrent blocks or attention code of its own, so its "
+            "attention cannot be followed as it decodes."
+        )
+
+
+def require_rewindable(model: Backbone) -> None:
+    if not _has_full_attention(model):
+        raise UserError(f"{model.name} has a sliding window or recurrent blocks, which cannot be rewound.")
+    if not model.refills:
+        raise UserError(f"The adapter of {model.name} keeps all rows at one frame, so none can be rewound.")
+
+
+def watch_of(model: Backbone, heads: Iterable[tuple[int, int]]) -> Watch | None:
+    if not (wanted := list(heads)):
+        return None
+    require_watchable(model)
+    blocks, count = len(model.blocks), model.stack_config.num_attention_heads
+    for head in wanted:
+        if np.shape(head) != (2,) or head[0] not in range(blocks) or head[1] not in range(count):
+            raise UserError(
+                f"A head of {model.name} is from (0, 0) to {blocks - 1, count - 1}, not {head!r}."
+            )
+    return Watch(model.blocks, sorted({(block, head) for block, head in wanted}))
+
+
+def fastest_context(
+    model: Backbone, embeds: Float[Tensor, "position width"], longest: int, watch: Watch | None = None
+) -> Context:
     """No row will pass `longest` positions."""
     if not attends_plainly(model, embeds):
-        return PaddedContext(model)
+        return PaddedContext(model, watch=watch)
     graphed = graphs.recorder_of([model.stack], model.device) and _slots_agree(model, embeds, True)
-    return SlotContext(model.stack, longest if graphed else None)
+    return SlotContext(model.stack, longest if graphed else None, watch)
 
 
 def frame_graphs(model: Backbone) -> graphs.RowGraphs | None:

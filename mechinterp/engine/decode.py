@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, cast
 
 import numpy as np
@@ -11,13 +12,20 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechinterp.accel.slots import EditedPrompts
+from mechinterp.accel.watch import Watch
 from mechinterp.backbones.causal_lm import CausalLmBackbone
 from mechinterp.backbones.protocol import Backbone, Prompt
-from mechinterp.engine import batching, stock
-from mechinterp.engine.contexts import Context, PaddedContext, fastest_context, frame_graphs
-from mechinterp.engine.control import Controller, Frame
+from mechinterp.engine import stock
+from mechinterp.engine.contexts import (
+    Context,
+    PaddedContext,
+    fastest_context,
+    frame_graphs,
+    require_rewindable,
+)
 from mechinterp.engine.hooks import Hooks
-from mechinterp.engine.sampler import Sampler
+from mechinterp.engine.rows import Job, Row
+from mechinterp.engine.sampler import Past, Sampler
 from mechinterp.engine.sites import Sites
 from mechinterp.sampling import Sampling, noise_key
 from mechinterp.switch import fast_paths_are_on
@@ -25,32 +33,13 @@ from mechinterp.take import Take
 
 
 @dataclass(frozen=True)
-class Job:
-    id: str
-    text: str
-    seed: int
-    max_frames: int
-    controller: Controller | None = None
-
-
-@dataclass(frozen=True)
 class Way:
-    """How one call holds its batches. `stock` implies the other two."""
+    """How one call holds its batches. `stock` implies `plain` and `keep_shape`."""
 
     stock: bool  # laid out as transformers' `generate` would
     plain: bool  # through transformers' own blocks and cache
     keep_shape: bool  # no row leaves, and none joins
-
-
-@dataclass
-class Row:
-    place: int  # among the call's jobs
-    job: Job
-    prompt: Prompt
-    budget: float
-    frames: list[Frame] = field(default_factory=list)
-    step: int = 0  # the frame that it predicts next
-    done: bool = False
+    watch: Watch | None = None  # the heads that its controllers see
 
 
 class Batch:
@@ -64,10 +53,13 @@ class Batch:
         graphs = None if way.plain else frame_graphs(model)
         self._sampler = Sampler(sampling, model.device, model.early_stop_ids, graphs, plain=not self._fast)
         self.context: Context = (
-            PaddedContext(model, whole_prompts=way.stock)
+            PaddedContext(model, way.stock, way.watch)
             if way.plain
-            else fastest_context(model, model.prompt(next(iter(jobs.values())).text).embeds, longest)
+            else fastest_context(
+                model, model.prompt(next(iter(jobs.values())).text).embeds, longest, way.watch
+            )
         )
+        self._require_rewindable = cache(partial(require_rewindable, model))
         self.rows: list[Row] = []
         self._inputs: list[stock.Inputs] = []  # of the next step, in the rows' order
         self.prefill(jobs)
@@ -84,9 +76,9 @@ class Batch:
         self.context.prefill(tokens, sources, self._edited(list(jobs), prompts) if edited else None)
         self._inputs.append(torch.stack([tokens[i][-1:] for i in sources]))
         self._sampler.add([noise_key(x.text, x.seed) for x in jobs.values()], [prompts[i] for i in sources])
+        heads = self._way.watch.heads if self._way.watch else []
         for (place, job), i in zip(jobs.items(), sources, strict=True):
-            budget = min(job.max_frames, batching.frames_of_room(model, prompts[i]))
-            self.rows.append(Row(place, job, prompts[i], budget))
+            self.rows.append(Row(model, place, job, prompts[i], heads))
 
     def _edited(self, places: list[int], prompts: Sequence[Prompt]) -> EditedPrompts:
         lengths = torch.tensor([len(prompt) for prompt in prompts])
@@ -101,9 +93,9 @@ class Batch:
 
     def step(self) -> dict[int, Take]:
         """One frame for every row. Returns the takes that end with it, by place."""
-        frame, stop = self._sample(self._forward())
-        finished = self._settle(frame, stop)
-        self._sampler.remember(frame[:, 0])
+        output = self._forward()
+        self._show_attention()
+        frame, finished = self._settle(*self._sample(output))
         if all(row.done for row in self.rows):
             self.rows = []
             return finished
@@ -133,10 +125,23 @@ class Batch:
         stack_alone = not (self._reads_ids or self._hooks.acts_on(first, max(steps)))
         return self.context.step(torch.cat(self._inputs), None if stack_alone else through_hooks)
 
+    def _show_attention(self) -> None:
+        if length := max(row.text_end for row in self.rows):
+            for row, weights in zip(self.rows, self.context.attention(length).cpu().numpy(), strict=True):
+                row.attend(weights)
+
+    def _controlled(self, logits: Float[Tensor, "item token"]) -> Float[Tensor, "item token"]:
+        logits = logits.clone()
+        for i, row in enumerate(self.rows):
+            if row.changes_logits:
+                logits[i] = row.logits(logits[i])
+        return logits
+
     def _sample(
         self, output: Float[Tensor, "item output"]
     ) -> tuple[Int[Tensor, "item codebook"], Bool[Tensor, " item"]]:
         """Each row's next frame, and whether the row stops instead."""
+        self._sampler.adjust = self._controlled if any(row.changes_logits for row in self.rows) else None
         if not self._reads_ids:
             return self._model.next_frame(output, self._sampler, [row.prompt for row in self.rows])
         model = cast(CausalLmBackbone, self._model)
@@ -144,30 +149,35 @@ class Batch:
         token = self._sampler.first(output).masked_fill(done, model.pad_id)
         return token[:, None], torch.isin(token, model.stop_ids)
 
-    def _settle(self, frame: Int[Tensor, "item codebook"], stop: Bool[Tensor, " item"]) -> dict[int, Take]:
-        """Give each row its frame, or the one that its controller chooses, which is written into `frame`."""
-        finished, flags = {}, torch.stack([stop.to(frame), self._sampler.broken, self._sampler.redraws], 1)
-        for i, (*drawn, stopped, broken, redraws) in enumerate(torch.cat([frame, flags], 1).tolist()):
+    def _settle(
+        self, frame: Int[Tensor, "item codebook"], stop: Bool[Tensor, " item"]
+    ) -> tuple[Int[Tensor, "item codebook"], dict[int, Take]]:
+        """What each row reads next, which its controller may have chosen, and the finished takes."""
+        flags = torch.stack([stop.to(frame), self._sampler.broken, self._sampler.redraws], 1)
+        finished, drawn, fed, cropped, caught_up = {}, [], [], {}, {}
+        for i, (*codes, stopped, broken, redraws) in enumerate(torch.cat([frame, flags], 1).tolist()):
+            drawn.append(codes)
+            fed.append(codes)
             if (row := self.rows[i]).done:
                 continue
-            chosen = None if stopped else drawn
-            if row.job.controller:
-                chosen = row.job.controller(row.frames, chosen)
-            if chosen is not None:
-                row.frames.append(chosen)
-                if chosen != drawn:
-                    frame[i] = torch.tensor(chosen)
-            if broken:
-                row.frames, chosen = [], None
-            if chosen is None or len(row.frames) == row.budget:
-                row.done = True
-                finished[row.place] = self._take(row, chosen is not None, redraws, bool(broken))
-        return finished
-
-    def _take(self, row: Row, hit_cap: bool, redraws: int, not_finite: bool) -> Take:
-        codes = torch.tensor(row.frames, dtype=torch.long).reshape(-1, len(self._model.codebook_sizes))
-        job, frames = row.job, codes.squeeze(1).numpy()
-        return Take(job.id, job.text, frames, job.seed, hit_cap, redraws=redraws, not_finite=not_finite)
+            rereading = row.is_rereading
+            if rewound := row.settle(None if stopped else codes, redraws):
+                cropped[i] = len(row.prompt) + row.step
+            if row.done or broken:
+                row.done, finished[row.place] = True, row.take(not_finite=bool(broken))
+                continue
+            fed[i] = row.remembered[row.step]
+            if (rewound or rereading) and row.step == len(row.remembered) - 1:
+                caught_up[i] = Past(row.prompt, len(row.frames), [x[0] for x in row.remembered], row.redraws)
+        if fed != drawn:
+            frame = frame.new_tensor(fed)
+        self._sampler.remember(frame[:, 0])
+        if cropped:
+            self._require_rewindable()
+            self.context.crop(cropped)
+        if caught_up:
+            self._sampler.resume(caught_up)
+        return frame, finished
 
     def _drop_done(self, not_finite: bool) -> Int[Tensor, " item"]:
         """Returns where each row that stays was."""
@@ -178,10 +188,11 @@ class Batch:
         return kept
 
     def _feed(self, frame: Int[Tensor, "item codebook"]) -> None:
-        """Make the next inputs. Rows that joined together are at the same step, and are embedded together."""
-        cohorts, parts = defaultdict(list), []
+        """Make the next inputs. Rows that are at the same step are embedded together."""
+        cohorts, parts, timeless = defaultdict(list), [], hasattr(self._model.embed, "ignores_offset")
         for i, row in enumerate(self.rows):
-            cohorts[row.step].append(i)
+            # A finished row may be carried past the model's last position.
+            cohorts[0 if timeless else int(min(row.step, row.room - 1))].append(i)
             row.step += 1
         for step, cohort in cohorts.items():
             own = frame if len(cohorts) == 1 else frame[cohort]

@@ -1,6 +1,7 @@
 """Drawing tokens by the Gumbel-max rule, without ever sorting the vocabulary."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -47,6 +48,15 @@ def candidates(
         size *= 8
 
 
+class Past(NamedTuple):
+    """A row's, after a rewind."""
+
+    prompt: Prompt
+    made: int  # frames in all. Noise follows these, so that no stretch is drawn twice alike
+    tokens: list[int]  # those that the model remembers, which are all that the repetition rules see
+    redraws: int
+
+
 class Sampler:
     """The sampling state of a batch: each row's noise key, its frame, and the tokens that it has used."""
 
@@ -61,6 +71,7 @@ class Sampler:
         self.sampling, self._early_stop_ids, self._graphs = sampling, early_stop_ids, graphs
         self.plain, self._in_graph, self._replayed = plain, False, 0
         self._state = torch.zeros(0, 5 + _RECENT, dtype=torch.long, device=device)
+        self.adjust: Callable[[Tensor], Tensor] | None = None  # the first codebook's logits, before all else
         self._seen: Tensor | None = None
         self._unseen: list[Sequence[int]] = []  # the penalised ids of rows that `_seen` lacks so far
 
@@ -83,12 +94,24 @@ class Sampler:
         if self._seen is not None:
             self._seen = self._seen[rows]
 
+    def resume(self, pasts: dict[int, Past]) -> None:
+        """Set these rows right, since the steps in which they read frames again made none."""
+        fields = []
+        for row, (prompt, made, tokens, redraws) in pasts.items():
+            recent, turn = ([-1] * _RECENT + tokens)[-_RECENT:], -made % _RECENT
+            min_frames = prompt.min_frames + made - len(tokens)
+            fields.append([made, min_frames, redraws, 0, *recent[turn:], *recent[:turn]])
+            if self._seen is not None:
+                self._seen[row] = False
+                self._seen[row, [*prompt.penalised, *tokens]] = True
+        self._state[list(pasts), 1:] = self._state.new_tensor(fields)
+
     @property
     def step(self) -> int:
         return int(self._steps[0])
 
     def first(self, logits: Float[Tensor, "item token"]) -> Int[Tensor, " item"]:
-        logits = self.penalise(logits.float())
+        logits = self.penalise(self.adjust(logits.float()) if self.adjust else logits.float())
         if (ids := self._early_stop_ids) is not None:
             early = (self._steps < self._min_frames)[:, None]
             logits = logits.index_copy(1, ids, logits[:, ids].masked_fill(early, -torch.inf))

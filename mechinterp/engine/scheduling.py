@@ -14,8 +14,10 @@ from mechinterp.accel.fused_blocks import FastSteps
 from mechinterp.backbones.protocol import Backbone, autoregressive
 from mechinterp.device import steady_attention
 from mechinterp.engine import batching, stock
-from mechinterp.engine.decode import Batch, Job, Way
+from mechinterp.engine.contexts import watch_of
+from mechinterp.engine.decode import Batch, Way
 from mechinterp.engine.hooks import Hooks, Intervention, first_frame, for_take
+from mechinterp.engine.rows import Job
 from mechinterp.engine.sites import where_of
 from mechinterp.errors import UserError, out_of_memory
 from mechinterp.sampling import Sampling
@@ -114,7 +116,8 @@ def generate_batches(
     plain = plain or hooks.needs_plain_path
     # An nnsight intervention is promised one position a step, with fast paths or without.
     as_stock = hooked or not (plain or fast_paths_are_on())
-    way = Way(as_stock, plain or as_stock, keep_shape or as_stock)
+    watch = watch_of(model, (head for job in jobs for head in getattr(job.controller, "heads", ())))
+    way = Way(as_stock, plain or as_stock, keep_shape or as_stock, watch)
     queue = _Queue(model, jobs, sampling, hooks, way, max_rows)
     if not jobs:
         return

@@ -8,11 +8,12 @@ import pandas as pd
 
 from mechinterp.analysis.behavior import behavior
 from mechinterp.analysis.horizon import fitted_counts
+from mechinterp.analysis.repair import PLAIN, repairs
 from mechinterp.analysis.result import Result
 from mechinterp.analysis.scoring_rules import judge_gaps
 from mechinterp.analysis.selection import baseline, flagged, main_set
 from mechinterp.report.sections import Plot, Section
-from mechinterp.report.style import ARM_STYLES, GUIDE, K_LABEL, Axes, figure, log_ticks
+from mechinterp.report.style import ARM_STYLES, GUIDE, K_LABEL, Axes, figure, log_ticks, other_style, plain
 from mechinterp.report.wording import cell, estimate, is_missing
 from mechinterp.runs.experiment import Experiment
 from mechinterp.runs.workspace import Workspace
@@ -88,6 +89,19 @@ def period_ladder(ladder: pd.DataFrame, ax: Axes) -> None:
     )
 
 
+@figure
+def repair_by_k(rates: pd.DataFrame, ax: Axes) -> None:
+    """From `repair_by_k`."""
+    for number, (condition, rows) in enumerate(rates.groupby("condition", sort=False)):
+        style = ARM_STYLES["repeated"] if condition == PLAIN else other_style(number + 2)
+        ax.plot(rows.k, 100 * rows.rate, label=plain(condition), **style)
+        ax.fill_between(
+            rows.k, 100 * rows.low, 100 * rows.high, color=style["color"], alpha=0.12, linewidth=0
+        )
+    log_ticks(ax, rates.k, K_LABEL)
+    ax.set(ylabel="Repeated takes exact (%)", ylim=(-3, 103))
+
+
 def _with_fits(rates: pd.DataFrame, result: Result) -> pd.DataFrame:
     fits = result.tables.get("horizon", pd.DataFrame(columns=["model", "family"]))
     return _ladder_rows(rates).merge(
@@ -110,8 +124,15 @@ def _periods_in_words(summary: Mapping[str, Any]) -> str:
     return f"{ratio}; odd periods: {summary['odd_periods']}"
 
 
+def _gaps_left_in_words(summary: Mapping[str, Any]) -> str:
+    gaps = [estimate(x, "gap", " points") for x in summary.get("gaps", ()) if not is_missing(x["gap"])]
+    return f". The gap left is {' and '.join(gaps)}" if gaps else ""
+
+
 def _run(work: Workspace) -> Result:
     result = behavior(work.flagged, work.method)
+    if (work.takes.repair != "").any():
+        result.add("repair", repairs(work.flagged, work.method))
     if len(work.judges) > 1:
         by_judge = {
             label: flagged(work.scored(name), work.plan.deaf_to) for name, label in work.judges.items()
@@ -142,6 +163,16 @@ _SECTIONS = (
         COUNT_PLOTS,
         _gap_in_words,
         {"hit_cap": "Takes that ran out of budget", **UNPAIRED, "degenerate": "Empty or degenerate takes"},
+    ),
+    Section(
+        "repair",
+        "Repair",
+        "A right count says nothing of how the take sounds. Listen to both.",
+        ("repair", "repair_by_k"),
+        (Plot(repair_by_k, "repair_by_k", "Repeated takes before and after, with 95% Wilson intervals."),),
+        _gaps_left_in_words,
+        {"gave_up": "Takes that a repair gave up, and its fallback made"},
+        "Before and after, for the take that was furthest off as shipped.",
     ),
     Section(
         "extension",

@@ -16,7 +16,7 @@ COLUMNS = """
     model architecture condition item_id family template k seed expected text transcript count
     count_a exact hit_cap duration_s take_id set variant period units judge counted_by heard
     in_order count_u exact_a degenerate audio_checked rms spectral_flatness count_b counts_disagree
-    duration_ratio outcome frames redraws unreached maker_digest
+    duration_ratio outcome frames redraws unreached maker_digest repair gave_up
 """.split()  # noqa: SIM905
 _DEFAULTS = ["default_count", "default_exact"]  # in a table that is scored as in the paper
 _OF_ITEM = ("family", "template", "k", "expected", "text", "set", "variant", "period")
@@ -40,6 +40,8 @@ class HeardTake(NamedTuple):
     maker_digest: str = ""
     duration_ratio: float = np.nan
     min_rms: float = labels.SILENT_RMS
+    repair: str = ""
+    gave_up: str = ""
 
 
 def score_takes(takes: Iterable[HeardTake], method: Method = DEFAULT) -> pd.DataFrame:

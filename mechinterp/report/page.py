@@ -51,6 +51,10 @@ def report_page(
                 "finding": section.finding(result.summary[section.name]),
                 "limit": section.limit,
                 "figures": figures,
+                "caption": section.examples,
+                "examples": result.summary[section.name].get("examples", [])
+                if takes and section.examples
+                else [],
                 "tables": _tables(result, section.tables),
             }
         )

@@ -29,6 +29,7 @@ class Section(NamedTuple):
     plots: tuple[Plot, ...] = ()
     detail: Callable[[Summary], str] = lambda summary: ""  # the words that follow its verdict
     cautions: Mapping[str, str] = {}  # for each count or list in its summary, what was flagged or left out
+    examples: str = ""  # a caption for the takes that its summary lists, by id, under "examples"
 
     def finding(self, summary: Summary) -> str:
         """The verdict, with its estimate or with the reason that there is none."""

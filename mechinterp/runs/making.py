@@ -1,6 +1,7 @@
 """The one way from a request to what was heard in it: generate, voice, hear. `Run.heard_take` then scores."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,14 +11,14 @@ from jaxtyping import Float
 
 from mechinterp.backbones.protocol import Backbone, autoregressive
 from mechinterp.engine import batching
-from mechinterp.engine.decode import Job
 from mechinterp.engine.hooks import for_take
-from mechinterp.engine.scheduling import generate_batches
+from mechinterp.engine.rows import Job
 from mechinterp.engine.teacher import checked_frames
 from mechinterp.judge.hearing import hear
 from mechinterp.judge.normalise import words_of
 from mechinterp.judge.pool import clip_mapper
 from mechinterp.judge.records import Hearing, Word
+from mechinterp.repair.performing import repaired_batches
 from mechinterp.runs.conditions import Condition, Request
 from mechinterp.runs.planning import frame_budget
 from mechinterp.runs.run import MadeTake
@@ -43,15 +44,16 @@ def job_of(work: Workspace, request: Request, condition: Condition) -> Job:
     model, (item, seed, _) = autoregressive(work.model), request
     with model.as_loaded.restored():
         budget = frame_budget(work.study, model, item, batching.checked_prompt(model, item.text))
-    return Job(
-        request.id, item.text, seed, budget, condition.repair(item, seed) if condition.repair else None
-    )
+    return Job(request.id, item.text, seed, budget, condition.controller_for(item, seed))
 
 
 def generate(
     work: Workspace, orders: Sequence[tuple[Request, Condition]], **how: Any
 ) -> Iterator[dict[int, Take]]:
-    """Groups of takes, by their place in `orders`, which all sample alike. `how` is for the engine."""
+    """Groups of takes, by their place in `orders`, which share their sampling and any repair of the text.
+
+    `how` is for the engine.
+    """
     model = autoregressive(work.model)
     own = [condition.edits_for(request.item, request.seed) for request, condition in orders]
     shared = all(list(map(id, each)) == list(map(id, own[0])) for each in own)
@@ -59,16 +61,22 @@ def generate(
     edits = [for_take(x, row) for row, each in by_row for x in each]
     jobs = [job_of(work, *order) for order in orders]
     how.setdefault("batch_size", work.study.batch_size)
-    return generate_batches(model, jobs, sampling_of(work, orders[0][1]), edits, **how)
+    first = orders[0][1]
+    return repaired_batches(model, jobs, sampling_of(work, first), edits, first.text_repair, **how)
 
 
-def _timed_words(model: Backbone, take: Take, text: str) -> list[Word]:
+def _timed_words(model: Backbone, take: Take, first_frame: int) -> list[Word]:
     frames, prompt = checked_frames(model, take), model.prompt_as_loaded(take.text)
+    text = str(model.decode(frames, prompt))
     ends = np.maximum.accumulate(
         [len(model.decode(frames[: i + 1], prompt)) for i in range(len(frames))] or [0]
     )
     return [
-        Word(word, int(ends.searchsorted(match.start(), "right")), int(ends.searchsorted(match.end())) + 1)
+        Word(
+            word,
+            first_frame + int(ends.searchsorted(match.start(), "right")),
+            first_frame + int(ends.searchsorted(match.end())) + 1,
+        )
         for match in regex.finditer(r"[\w'\u2019]+", text)
         for word in words_of(match[0])
     ]
@@ -76,7 +84,14 @@ def _timed_words(model: Backbone, take: Take, text: str) -> list[Word]:
 
 def made_take(take: Take) -> MadeTake:
     return MadeTake(
-        take.frames.tolist(), take.hit_cap, take.redraws, take.not_finite, unreached=take.unreached
+        take.frames.tolist(),
+        take.hit_cap,
+        take.redraws,
+        take.not_finite,
+        unreached=take.unreached,
+        repair=take.repair,
+        gave_up=take.gave_up,
+        pieces=take.pieces,
     )
 
 
@@ -85,7 +100,9 @@ def voiced(
 ) -> MadeTake:
     """Write a take's audio to `path()`, or keep its text in its record."""
     if isinstance(output, str):
-        words = _timed_words(autoregressive(work.model), take, output)
+        model, pieces = autoregressive(work.model), take.apart()
+        starts = accumulate((len(piece.frames) for piece in pieces), initial=0)
+        words = [word for each in zip(pieces, starts, strict=False) for word in _timed_words(model, *each)]
         return made_take(take)._replace(transcript=output.strip(), words=words)
     write_clip(path(), output, work.model.sample_rate)
     return made_take(take)

@@ -15,6 +15,7 @@ from mechinterp.errors import UserError
 from mechinterp.judge.counts import units_among
 from mechinterp.judge.normalise import words_of
 from mechinterp.method import method_of
+from mechinterp.repair import repair_of
 from mechinterp.runs import selection
 from mechinterp.runs.conditions import Condition
 from mechinterp.runs.experiment import experiments
@@ -30,9 +31,10 @@ _MAX_STORED_WIDTH = 32_768  # layers x width up to which every block is stored
 _MAX_STORED_HEADS = 320
 
 
-def _words(item: Item) -> float:
+def seconds_allowed(text: str) -> float:
     # Scripts without spaces have far fewer "words" than they take to say.
-    return max(len(item.text.split()), len(item.text.encode()) / 8)
+    words = max(len(text.split()), len(text.encode()) / 8)
+    return _BASE_BUDGET_S + _BUDGET_S_A_WORD * words
 
 
 def frame_budget(study: Study, model: Backbone, item: Item, prompt: Prompt) -> int:
@@ -43,7 +45,7 @@ def frame_budget(study: Study, model: Backbone, item: Item, prompt: Prompt) -> i
         return math.ceil(study.budget_s * model.frame_rate)
     if method_of(study.method).fixed_budget:
         return set_called(item.set).fixed_budget
-    return math.ceil((_BASE_BUDGET_S + _BUDGET_S_A_WORD * _words(item)) * model.frame_rate)
+    return math.ceil(seconds_allowed(item.text) * model.frame_rate)
 
 
 def _layers(study: Study, model: Backbone) -> dict[str, list[int]]:
@@ -120,7 +122,9 @@ def _require_suited(model: Model, condition: Condition, item: Item) -> None:
         raise UserError(f"{model.name} has no setting {name}. It samples by: {', '.join(offered)}.")
     if condition.oracle_duration and not (isinstance(model, Synthesiser) and model.takes_duration):
         raise UserError(f"{model.name} cannot be given a duration. Remove the condition {condition.name}.")
-    if condition.edits or condition.repair:
+    if condition.text_repair:
+        repair_of(condition.text_repair).check(model)
+    elif condition.edits or condition.repair:
         backbone = autoregressive(model)
         if not callable(condition.edits):  # one frame shows a layer or a head that the model lacks
             api.generate(backbone, item.text, 0, 1, Sampling(), condition.edits_for(item, 0))

@@ -1,6 +1,6 @@
 """A run folder, read. Nothing here writes, locks or loads a model unless `model` is asked for."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -24,7 +24,7 @@ from mechinterp.stimuli import CONTROL, REPEATED, Item, set_called
 from mechinterp.store.places import distinct_labels, label
 from mechinterp.store.run_folder import FRAMES, RunFolder, as_json, digest
 from mechinterp.store.states import States
-from mechinterp.take import Take
+from mechinterp.take import Piece, Take
 
 if TYPE_CHECKING:
     from mechinterp.backbones.protocol import Model
@@ -46,6 +46,9 @@ class MadeTake(NamedTuple):
     key: str | None = None  # a digest of what it is and was made from, which all further work records
     condition: str = ""  # as the settings wrote it
     unreached: bool = False
+    repair: str = ""
+    gave_up: str = ""
+    pieces: Sequence[Sequence] = ()
 
     @property
     def frame_count(self) -> int:
@@ -188,7 +191,16 @@ class Run:
     def generated_takes(self) -> dict[str, Take]:
         made = self.made()
         return {
-            t: Take(t, request.item.text, np.array(made[t].frames), request.seed, made[t].hit_cap)
+            t: Take(
+                t,
+                request.item.text,
+                np.array(made[t].frames),
+                request.seed,
+                made[t].hit_cap,
+                repair=made[t].repair,
+                gave_up=made[t].gave_up,
+                pieces=list(map(Piece.read, made[t].pieces)),
+            )
             for t, request in self.requests.items()
             if t in made
         }
@@ -229,6 +241,7 @@ class Run:
         return HeardTake(
             request.item, hearing, *about, judge, take.hit_cap, take.frame_count, take.redraws,
             take.unreached, maker, min_rms=PAPER_MIN_RMS if by_first_rule else SILENT_RMS,
+            repair=take.repair, gave_up=take.gave_up,
         )  # fmt: skip
 
     def scored(

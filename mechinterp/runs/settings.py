@@ -15,7 +15,13 @@ from mechinterp.stimuli import CONTROL, CUSTOM, FAMILIES, REPEATED, set_names
 from mechinterp.store.places import label
 from mechinterp.store.settings_file import plain_keys, read_settings
 
-QUICK = {"model": "demo", "seeds": [0], "families": [REPEATED, CONTROL], "q_cells": "headline"}
+QUICK = {
+    "model": "demo",
+    "seeds": [0],
+    "families": [REPEATED, CONTROL],
+    "q_cells": "headline",
+    "conditions": ["repair=treadmill"],
+}
 PATHS = ("stimuli", "audit", "judge", "likelihood_model")  # with model, voice and other_judges
 Whole = Annotated[int, Field(strict=True)]
 

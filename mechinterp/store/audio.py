@@ -176,10 +176,10 @@ def read_clip_at(path: Path, rate: int) -> Float[np.ndarray, " sample"]:
     return resampled(*read_clip(path), rate)
 
 
-def write_clip(path: Path, audio: Float[np.ndarray, " sample"], rate: int) -> None:
-    """16-bit FLAC. Audio that is not finite is stored as silence, so it is judged empty."""
+def write_clip(path: Path, audio: Float[np.ndarray, " sample"], rate: int, format: str = "FLAC") -> None:
+    """In 16 bits. Audio that is not finite is stored as silence, so it is judged empty."""
     if not len(audio) or not np.isfinite(audio).all():
         audio = np.zeros(max(len(audio), 1), np.float32)  # FLAC cannot hold no samples
     encoded = io.BytesIO()  # soundfile would swallow a full disk's error
-    soundfile.write(encoded, np.clip(audio, -1, 1), rate, "PCM_16", format="FLAC")
+    soundfile.write(encoded, np.clip(audio, -1, 1), rate, "PCM_16", format=format)
     write_bytes(path, encoded.getvalue())

@@ -47,9 +47,12 @@ def way_to(source: str, folder: Path) -> str:
     return family + (way if way.startswith("..") else f"./{way}")
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mechinterp"
+
+
 def _note_of(token: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "mechinterp" / "places" / Path(token).name
+    return cache_folder() / "places" / Path(token).name
 
 
 def is_absent(source: str) -> bool:

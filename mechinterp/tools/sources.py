@@ -14,7 +14,7 @@ from mechinterp.store.places import distinct_labels
 from mechinterp.tools.score import score_files, unnamed_model
 
 Source: TypeAlias = str | Path | Run | pd.DataFrame
-_TEXTS = ("condition", "transcript", "heard", "judge", "variant", "maker_digest")
+_TEXTS = ("condition", "transcript", "heard", "judge", "variant", "maker_digest", "repair", "gave_up")
 _OPTIONAL = {"unreached": False} | dict.fromkeys(_TEXTS, "")
 
 

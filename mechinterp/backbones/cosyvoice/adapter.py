@@ -14,7 +14,7 @@ from mechinterp.backbones.cosyvoice.recipe import Recipe
 from mechinterp.backbones.cosyvoice.reference import SAMPLE_RATE, reference_of
 from mechinterp.backbones.cosyvoice.vocoder import Vocoder
 from mechinterp.backbones.lookup import looked_up
-from mechinterp.backbones.protocol import Backbone, Prompt
+from mechinterp.backbones.protocol import Backbone, Prompt, ignores_offset
 from mechinterp.backbones.voice import Voice
 from mechinterp.checkpoints.loading import (
     checkpoint_file,
@@ -112,6 +112,7 @@ class CosyVoice2Backbone(Backbone):
             max_frames=_MOST_FRAMES_A_TOKEN * count,
         )
 
+    @ignores_offset
     def embed(
         self, frames: Int[Tensor, "item frame codebook"], offset: int, prompts: Sequence[Prompt]
     ) -> Float[Tensor, "item frame width"]:

@@ -29,11 +29,13 @@ function picture(card, take, source, kind, caption) {
   return frame;
 }
 
-function show(take) {
-  const card = add(document.getElementById("pair"), "div", { className: "take" });
+function show(take, parent) {
+  const card = add(parent, "div", { className: "take" });
   card.style.setProperty("--arm", take.colour);
-  add(card, "h3", { textContent: `${take.arm}: ${take.count} heard of ${take.expected}, ${take.outcome}` });
+  const made = take.condition === "none" ? "" : `, ${take.condition}`;
+  add(card, "h3", { textContent: `${take.arm}${made}: ${take.count} heard of ${take.expected}, ${take.outcome}` });
   add(card, "p", { className: "note", textContent: take.id });
+  if (take.gave_up) add(card, "p", { textContent: `${take.repair ? `Made by ${take.repair}` : "Given up"}, since ${take.gave_up}.` });
   if (take.audio) {
     add(card, "audio", { src: take.audio, controls: true, preload: "metadata" });
     const marked = take.copies.length ? ", with each counted copy marked" : "";
@@ -59,9 +61,11 @@ function show(take) {
 
 function choose(take) {
   chosen = take;
-  document.getElementById("pair").replaceChildren();
-  const pair = [take, byId.get(take?.twin)].filter(Boolean);
-  (take?.arm.includes("control") ? pair.reverse() : pair).forEach(show);
+  const place = document.getElementById("pair");
+  place.replaceChildren();
+  // A repaired take follows its plain one. Any other stands beside its twin, the repeated arm first.
+  const pair = [take, byId.get(take?.before ?? take?.twin)].filter(Boolean);
+  for (const each of take?.before || take?.arm.includes("control") ? pair.reverse() : pair) show(each, place);
 }
 
 function list(chooseFirst) {
@@ -89,6 +93,9 @@ for (const filter of filters) {
   filter.append(new Option("all", ""), ...values.map((value) => new Option(value, value)));
   filter.onchange = () => ((page = 0), list(true));
   filter.parentElement.hidden = filter.name === "condition" && values.length < 2;
+}
+for (const place of document.querySelectorAll(".examples")) {
+  for (const id of JSON.parse(place.dataset.takes)) if (byId.has(id)) show(byId.get(id), place);
 }
 document.getElementById("previous").onclick = () => (page--, list(true));
 document.getElementById("next").onclick = () => (page++, list(true));

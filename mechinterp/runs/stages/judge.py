@@ -32,6 +32,23 @@ def _hear(work: Workspace, name: str, take_ids: list[str]) -> None:
         )
 
 
+def _plain_twin(work: Workspace, take_id: str) -> str | None:
+    """The take without a condition, if it has the very same clip, as when a repair found nothing to do."""
+    request = work.requests[take_id]
+    plain = request.plain.id
+    paths = [work.folder.clip(x) for x in (take_id, plain)]
+    same = request.condition and all(x.exists() for x in paths) and len(set(map(file_digest, paths))) == 1
+    return plain if same and plain in work.made() else None
+
+
+def _hear_each_clip_once(work: Workspace, name: str) -> None:
+    twins = {t: _plain_twin(work, t) for t in _unheard(work, name)}
+    _hear(work, name, [t for t, twin in twins.items() if not twin])
+    made, heard = work.made(), work.heard(name)
+    copies = ((t, heard[twin]._replace(take=made[t].key)._asdict()) for t, twin in twins.items() if twin)
+    work.folder.add_as_they_come(work.plan.judges[name].records, copies)
+
+
 def write_takes(work: Workspace) -> None:
     work.folder.write_table("takes", work.takes)
     work.folder.write_table("copies", work.copies)
@@ -49,6 +66,6 @@ def judge(work: Workspace, also: str | None = None) -> None:
     for name in work.judges:
         if _unheard(work, name):
             work.judge(name)  # which may have a new revision, and so new records
-            _hear(work, name, _unheard(work, name))
+            _hear_each_clip_once(work, name)
     if not work.shard:
         write_takes(work)

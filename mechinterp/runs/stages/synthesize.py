@@ -10,6 +10,7 @@ from mechinterp.engine.hooks import Detour
 from mechinterp.engine.render import render
 from mechinterp.errors import UserError
 from mechinterp.progress import progress
+from mechinterp.repair.performing import repaired_clips
 from mechinterp.runs import making
 from mechinterp.runs.conditions import Condition, Request, name_of
 from mechinterp.runs.run import MadeTake
@@ -48,14 +49,13 @@ def _spoken(
         Line(x.item.text, x.seed, items[x.item.id].oracle_s if condition.oracle_duration else None)
         for x in requests
     ]
-    for clips in model.speak(lines, making.sampling_of(work, condition), work.study.batch_size):
+    sampling = making.sampling_of(work, condition)
+    for clips in repaired_clips(model, lines, sampling, condition.text_repair, work.study.batch_size):
         work.require_unchanged()
-        for place, audio in clips.items():
+        for place, (audio, repair, gave_up) in clips.items():
             write_clip(work.folder.clip(requests[place].id), audio, model.sample_rate)
-            yield (
-                requests[place],
-                MadeTake([], length=round(len(audio) / model.sample_rate * (model.frame_rate or 0))),
-            )
+            length = round(len(audio) / model.sample_rate * (model.frame_rate or 0))
+            yield requests[place], MadeTake([], length=length, repair=repair, gave_up=gave_up)
         advance(len(clips))
 
 

@@ -101,10 +101,21 @@ def browsable_takes(run: Run) -> list[dict[str, Any]]:
             listed.append(
                 {
                     key: take[key]
-                    for key in ("k", "expected", "count", "outcome", "text", "transcript", "twin")
+                    for key in (
+                        "k",
+                        "expected",
+                        "count",
+                        "outcome",
+                        "text",
+                        "transcript",
+                        "twin",
+                        "repair",
+                        "gave_up",
+                    )
                 }
                 | {"id": take_id, "arm": arm, "colour": ARM_STYLES.get(arm, {}).get("color", "#555555")}
                 | {"condition": take["condition"] or "none", "copies": copies.get(take_id, [])}
+                | ({"before": run.requests[take_id].plain.id} if take["repair"] else {})
                 | ({"seconds": take["duration_s"]} if run.speaks else {})
                 | _sound(run, take_id, (heard[take_id].clip or "0")[:8])
                 | (

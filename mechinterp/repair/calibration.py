@@ -1,0 +1,105 @@
+"""Which heads of a checkpoint follow the text as it is read. It takes six takes, and no recogniser."""
+
+import json
+from contextlib import suppress
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from mechinterp.backbones.protocol import Backbone
+from mechinterp.engine.rows import Job
+from mechinterp.engine.scheduling import generate_batches
+from mechinterp.engine.teacher import teacher_force
+from mechinterp.repair.pointer import WordShares
+from mechinterp.repair.words import words_in
+from mechinterp.sampling import Sampling
+from mechinterp.stimuli.core import CARRIERS
+from mechinterp.store import atomic
+from mechinterp.store.places import cache_folder
+from mechinterp.store.run_folder import digest
+
+_VERSION = "1"  # of this procedure, so that an older result is not reused
+_HEADS = 3
+# Every bundled model knows the words of the built-in controls.
+_TEXTS = [
+    " ".join([carrier.prefix, *fillers, carrier.suffix])
+    for carrier in (CARRIERS[name] for name in ("t1", "t2", "t3"))
+    for fillers in (carrier.pool[:4], carrier.pool[4:])
+]
+_SECONDS, _TOKENS = 15, 48  # the budget of a take, for speech and for text
+
+
+class Calibration(NamedTuple):
+    heads: list[tuple[int, int]]  # (block, head), the best first
+    attention: float  # their mean weight on the word that is being said
+    frames_a_word: float
+
+
+_known = WeakKeyDictionary[object, Calibration]()
+
+
+def best_paths(attention: Float[np.ndarray, "head frame word"]) -> Int[np.ndarray, "head frame"]:
+    """For each head, the word at each frame on the path of most attention that visits every word in turn."""
+    heads, frames, words = attention.shape
+    total, moved = np.full((heads, words + 1), -np.inf), np.zeros(attention.shape, bool)
+    total[:, 1] = attention[:, 0, 0]
+    for frame in range(1, frames):
+        moved[:, frame] = total[:, :-1] > total[:, 1:]
+        total[:, 1:] = np.maximum(total[:, :-1], total[:, 1:]) + attention[:, frame]
+    paths = np.full((heads, frames), words - 1)
+    for frame in range(frames - 1, 0, -1):
+        paths[:, frame - 1] = paths[:, frame] - moved[np.arange(heads), frame, paths[:, frame]]
+    return paths
+
+
+def _along(attention: Float[np.ndarray, "head frame word"], paths: np.ndarray) -> Float[np.ndarray, " head"]:
+    """The mean weight on a path. Each word counts alike, or a head that rests on the first would win."""
+    on_path = paths[..., None] == np.arange(attention.shape[2])
+    return ((attention * on_path).sum(1) / on_path.sum(1)).mean(1)
+
+
+def _attention_to_words(model: Backbone) -> list[Float[np.ndarray, "head frame word"]]:
+    """In each take that is long enough to have said its text."""
+    budget = round(_SECONDS * model.frame_rate) if model.frame_rate else _TOKENS
+    jobs = [Job("calibration", text, 0, budget) for text in _TEXTS]
+    sampling = model.sampling if model.frame_rate else Sampling(temperature=0)
+    made = {place: take for batch in generate_batches(model, jobs, sampling) for place, take in batch.items()}
+    takes = [take for _, take in sorted(made.items()) if len(take.frames) >= len(words_in(take.text))]
+    return [
+        x.attention.flatten(0, 1).cpu().numpy()
+        @ WordShares(words_in(x.take.text), x.text_spans).matrix(len(x.text_spans))
+        for x in teacher_force(model, takes, attention_layers=range(len(model.blocks)))
+    ]
+
+
+def _measured(model: Backbone) -> Calibration:
+    if not (takes := _attention_to_words(model)):
+        return Calibration([], 0, 0)
+    paths = [best_paths(attention) for attention in takes]
+    leader = np.mean([_along(*take) for take in zip(takes, paths, strict=True)], 0).argmax()
+    # The leader's path stands for the words' times, so that the heads that are chosen agree with each other.
+    scores = np.mean([_along(x, own[leader, None]) for x, own in zip(takes, paths, strict=True)], 0)
+    best = np.argsort(-scores)[:_HEADS]
+    heads = [divmod(head, model.stack_config.num_attention_heads) for head in best.tolist()]
+    return Calibration(
+        heads, float(scores[best].mean()), float(np.median([x.shape[1] / x.shape[2] for x in takes]))
+    )
+
+
+def calibration_of(model: Backbone) -> Calibration:
+    """Measured once for each checkpoint and voice, and then kept in the user's cache."""
+    if model.stack in _known:
+        return _known[model.stack]
+    path = cache_folder() / "heads" / f"{digest([_VERSION, model.architecture, model.revision])}.json"
+    try:
+        heads, attention, frames_a_word = json.loads(path.read_bytes())
+        found = Calibration([(block, head) for block, head in heads], float(attention), float(frames_a_word))
+    except (OSError, ValueError, TypeError):
+        with model.as_loaded.restored():
+            found = _measured(model.reader())
+        with suppress(OSError):  # then the next process measures it again
+            path.parent.mkdir(parents=True, exist_ok=True)
+            atomic.write_text(path, json.dumps(found))
+    return _known.setdefault(model.stack, found)

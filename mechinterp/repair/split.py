@@ -1,0 +1,48 @@
+"""Split: cut each run into pieces of two copies, which any model can count, and say them apart."""
+
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import regex
+
+from mechinterp.errors import UserError
+from mechinterp.repair import Part, Repair
+from mechinterp.repair.repeats import SHOWN_COPIES, reading_of
+
+if TYPE_CHECKING:
+    from mechinterp.backbones.protocol import Model
+
+_TRAILING = regex.compile(r"(?r)[\s,;:\p{Pd}]*")
+
+
+def _pieces(text: str, aloud: bool) -> list[str]:
+    """With the white space after each. None, if there is no run."""
+    reading = reading_of(text, aloud)
+    cuts = [
+        reading.cut_before(run.start_of(copy))
+        for run in reading.runs
+        for copy in range(SHOWN_COPIES, run.copies, SHOWN_COPIES)
+    ]
+    return [reading.text[a:b] for a, b in pairwise([0, *cuts, len(reading.text)])] if cuts else []
+
+
+def split(text: str) -> list[str]:
+    """The pieces to give any speech system, one at a time. A text without a run is one piece."""
+    if not isinstance(text, str) or not text.strip():
+        raise UserError(f"A text must be a non-empty string, not {text!r}.")
+    return [piece.strip() for piece in _pieces(text, aloud=True)] or [text]
+
+
+def _closed(piece: str) -> Part:
+    """A language model copies on past the end of a text that has no full stop."""
+    text = piece[: _TRAILING.match(piece).start()]
+    return Part(text, gap=piece[len(text) :], closing="." if text[-1].isalnum() else "")
+
+
+def _parts(model: "Model", text: str) -> list[Part]:
+    if model.frame_rate is not None:
+        return [Part(piece.strip()) for piece in _pieces(text, aloud=True)]
+    return [_closed(piece) for piece in _pieces(text, aloud=False)]
+
+
+SPLIT = Repair("split", _parts)

@@ -1,0 +1,52 @@
+"""A text as the things that are said one after another: words, numbers, single digits and characters."""
+
+import unicodedata
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import regex
+
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--{_UNSPACED}]"
+_SMALL_KANA = "ぁぃぅぇぉゃゅょァィゥェォャュョー"  # each is said with the one before it
+_TOKEN = regex.compile(
+    rf"""
+      (?P<character> [{_UNSPACED}--\p{{N}}--\p{{P}}] [\p{{M}}{_SMALL_KANA}]* | \u3007 )
+    | (?P<number>
+        (?: (?!0) \d{{1,3}} (?P<mark>[,.'\u2019_\p{{Zs}}]) \d{{3}} (?: (?P=mark) \d{{3}} )+   # 1 000 000
+          | (?!0) \d{{1,3}} (?: ,\d\d )* ,\d{{3}}   # 10,000, and 1,00,000 as in India
+        ) (?!\d)
+        | \d++ (?!{_LETTER}) )
+      (?: (?<! \d\.\d+ (?:\.\d+)? ) \. (?P<decimals>\d++) (?! \.\d ) )?
+    | (?P<word> {_LETTER}+ (?: ['\u2019] {_LETTER}+ )* )
+    | (?P<symbol> [\p{{S}}&%@\#*/] )
+    """,
+    regex.VERBOSE | regex.VERSION1,
+)
+
+
+class Word(NamedTuple):
+    key: str  # the same whatever its case
+    start: int
+    end: int
+    kind: str  # word, number, digit, character, or symbol: a mark that may be read out
+
+
+def _digits(text: str, start: int, end: int) -> Iterator[Word]:
+    return (Word(text[at], at, at + 1, "digit") for at in range(start, end))
+
+
+def words_in(text: str) -> list[Word]:
+    """Digits are said singly after a decimal point, or if they open with a zero. Others make one number."""
+    words: list[Word] = []
+    for match in _TOKEN.finditer(text):
+        start, end = match.span()
+        if match["decimals"]:  # the first stays with the point, which is said too
+            second = match.start("decimals") + 1
+            words += [Word(text[start:second], start, second, "number"), *_digits(text, second, end)]
+        elif match["number"] and match[0].isdecimal() and not int(match[0][0]):
+            words += _digits(text, start, end)
+        else:
+            key = unicodedata.normalize("NFKC", match[0]).casefold().replace("\u2019", "'")
+            words.append(Word(key, start, end, str(match.lastgroup)))
+    return words
