@@ -1,12 +1,16 @@
 """What every autoregressive family must do. The extras' tests use it too."""
 
+from dataclasses import replace
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import torch
 
 import mechinterp as mi
 from mechinterp.engine.conformance import conformance
+from mechinterp.engine.render import states_as_made
+from mechinterp.engine.teacher import teacher_force
 from tests.released import TEXTS
 
 
@@ -42,6 +46,81 @@ def assert_edits_reach_attention(model, texts):
             assert max((forced[key] - plain[key]).abs().max() for key in forced) > 1e-3
 
 
+class Rewinder(mi.Controller):
+    """Rewinds at some frames, forbids the stop, and notes what it sees at each frame that it draws."""
+
+    heads = (1, 1), (0, 0)
+    FORGETS: ClassVar = {4: range(1, 3), 6: range(0, 1), 9: range(4, 6), 12: range(2, 6)}  # by frames made
+
+    def __init__(self, model):
+        self.seen, self._stop_ids = {}, model.stop_ids
+
+    def start(self, text, prompt):
+        self.steps, self.remembered = self.seen.setdefault(text, []), []
+
+    def attend(self, frame, attention):
+        self.attention = attention
+
+    def logits(self, logits):
+        self.steps.append((list(self.remembered), self.attention, logits.clone()))
+        return logits.index_fill(0, self._stop_ids, -torch.inf)
+
+    def choose(self, made, drawn):
+        self.remembered.append(drawn)
+        if forget := self.FORGETS.get(len(made) + 1):
+            del self.remembered[forget.start : forget.stop]
+            return mi.Rewind(drawn, forget)
+        return drawn
+
+
+def assert_rewinds(model, texts, **how):
+    """At each frame, a controller sees what a fresh pass over the remembered frames alone would give."""
+    rewinder = Rewinder(model)
+    takes = mi.generate(model, texts, max_frames=14, controller=rewinder, **how)
+    for take in takes:
+        steps = rewinder.seen[take.text]
+        assert len(take.frames) == len(steps) == 14
+        reads = [mi.Take("", take.text, [*past, take.frames[0].reshape(-1)]) for past, *_ in steps]
+        fresh = {x.take: x for x in teacher_force(model, reads, attention_layers=[0, 1], final=True)}
+        for read, (_, attention, logits) in zip(reads, steps, strict=True):
+            np.testing.assert_allclose(attention, fresh[read].attention[[1, 0], [1, 0], -1].cpu(), atol=1e-4)
+            own = logits.isfinite()
+            torch.testing.assert_close(
+                logits[own], model.logits(fresh[read].final[-1])[own], atol=1e-3, rtol=1e-3
+            )
+        states = torch.stack([fresh[read].final[-1] for read in reads])
+        torch.testing.assert_close(states_as_made(model, take), states, atol=1e-4, rtol=1e-4)
+    return takes
+
+
+def assert_repairs(model):
+    """Pieces are voiced apart, and a rewound take with every frame."""
+    texts = ["very " * 5, "No."]
+    (plain,) = mi.generate(model, texts[1], max_frames=8)
+    brief = mi.Repair("brief", lambda model, text: [mi.Part(x, Brief()) for x in mi.split(text)])
+    split, untouched = mi.generate(model, texts, max_frames=8, repair="split")
+    assert (split.text, split.repair, untouched.repair) == (texts[0], "split", "")
+    assert np.array_equal(untouched.frames, plain.frames)
+
+    (take,) = mi.generate(model, texts[0], max_frames=20, repair=brief)
+    clips = [
+        mi.render(model, mi.Take("", x, take.frames[3 * i : 3 * i + 3]))
+        for i, x in enumerate(mi.split(texts[0]))
+    ]
+    whole, apart = mi.render(model, take), np.concatenate(clips)
+    assert len(whole) == len(apart) > 0
+    assert (whole != apart).sum() <= 2 * 0.011 * model.sample_rate  # the two joins are faded
+    rewound, _ = assert_rewinds(model, TEXTS)
+    assert len(mi.render(model, rewound)) == len(mi.render(model, replace(rewound, pieces=())))
+
+
+class Brief(mi.Controller):
+    """Three frames, whatever is drawn."""
+
+    def choose(self, made, drawn):
+        return None if len(made) == 3 else drawn or made[-1]
+
+
 def assert_conforms(name, **loading):
     for dtype in ("bfloat16", "float32"):
         model = mi.load(name, dtype=dtype, **loading)
@@ -55,6 +134,7 @@ def assert_conforms(name, **loading):
             mi.generate(model, take.text, seeds=1, max_frames=budget)[0].frames, take.frames
         )
     assert_edits_reach_attention(model, TEXTS)
+    assert_repairs(model)
     spans = model.prompt(TEXTS[1]).text_spans
     assert "".join(TEXTS[1][start:end] for start, end in spans) == TEXTS[1]
     return model

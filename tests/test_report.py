@@ -15,7 +15,9 @@ import mechinterp as mi
 from mechinterp.analysis.result import Result
 from mechinterp.report.page import report_page
 from mechinterp.report.style import ARM_STYLES, WIDTHS, as_image
+from mechinterp.runs import making
 from mechinterp.runs.stages.report import published_for
+from mechinterp.runs.stages.synthesize import synthesize
 from mechinterp.runs.stages.take_browser import browsable_takes
 from mechinterp.store.tables import as_csv
 from tests import synthetic
@@ -78,6 +80,31 @@ def test_the_browser_filters_plays_and_marks_each_copy(finished, visit):
     assert page.locator("#list tbody tr").count() == takes.query("k == 16").exact.sum() < 6
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_repair_is_shown_before_and_after_and_its_clips_can_be_made_again(tmp_path, visit, monkeypatch):
+    heard, hear = [], making.hear
+    monkeypatch.setattr(making, "hear", lambda *given: heard.append(given) or hear(*given))
+    narrow = {"templates": ["t3"], "counts": [8], "analyses": ["behavior"]}
+    run, plain = mi.run(out=tmp_path, conditions=["repair=split"], **narrow), "wr_far_t3_k08_s0"
+    takes = run.takes.set_index(["family", "condition"]).sort_index()
+    assert takes.repair.tolist() == ["", "", "", "split"]
+    assert (takes.exact.tolist(), len(heard)) == ([True, True, False, True], 3)  # the control's clip once
+    assert run.results["repair"][["mended", "spoilt"]].to_numpy().tolist() == [[0, 0], [1, 0]]
+
+    page, titles = (
+        visit(run.folder.report_path),
+        [f"repeated: {takes['count'].iloc[2]}", "repeated, repair=split: 8"],
+    )
+    page.click(f"#list >> text={plain}@repair=split")
+    for place in ("#repair", "#pair"):
+        assert [x.partition(" heard")[0] for x in page.locator(f"{place} h3").all_inner_texts()] == titles
+    page.wait_for_function("document.querySelectorAll('#repair audio')[1].duration > 5")
+
+    was = (clip := run.folder.clip(f"{plain}@repair=split")).read_bytes()
+    clip.unlink()
+    synthesize(mi.Workspace(tmp_path))
+    assert clip.read_bytes() == was
 
 
 def test_a_stimulus_with_a_script_stays_text(checkpoints, tmp_path, visit):

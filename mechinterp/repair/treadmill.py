@@ -99,7 +99,7 @@ class Treadmill(Controller):
             first, last = np.diff([self._pointer.arrival(run.start_of(x)) for x in range(3)]).tolist()
             usual = median([*laps, first])
             shortest, longest = (share * usual for share in _LAPS)
-            if not shortest <= min(laps) <= max(laps) <= longest:
+            if min(laps) < shortest or max(*laps, first, last) > longest:
                 raise GiveUpError("the copies differed too much in length")
             # The pointer may reach the last copy late. That leaves the sum as it was, to half a word.
             if min(first, last) < shortest and first + last < usual * (2 - 0.5 / run.period):
