@@ -10,9 +10,18 @@ from benchmarks import harness
 
 NAMES = """
     study generate families capture judge analyses singular_values streaming patching flow
-    commands report workers fast_paths
+    commands report workers fast_paths repair_speed
 """.split()  # noqa: SIM905
-ON_REQUEST = ["gpu", "faults", "judge_accuracy", "judge_levels", "demo_accuracy"]
+ON_REQUEST = [
+    "gpu",
+    "faults",
+    "judge_accuracy",
+    "judge_levels",
+    "demo_accuracy",
+    "repair",
+    "repair_rivals",
+    "repair_seams",
+]
 
 if __name__ == "__main__":
     names = sys.argv[1:] or NAMES

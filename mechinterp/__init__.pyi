@@ -17,6 +17,12 @@ from .backbones.protocol import Prompt as Prompt
 from .backbones.protocol import Synthesiser as Synthesiser
 from .backbones.registry import catalogue as catalogue
 from .backbones.registry import load as load
+from .circuit.direct import direct_attribution as direct_attribution
+from .circuit.direct import logit_lens as logit_lens
+from .circuit.exit_decision import exit_decision as exit_decision
+from .circuit.head_sets import smallest_head_set as smallest_head_set
+from .circuit.measure import Measure as Measure
+from .circuit.sweeps import patch_sweep as patch_sweep
 from .engine.control import Controller as Controller
 from .engine.control import GiveUpError as GiveUpError
 from .engine.control import Rewind as Rewind
@@ -35,6 +41,7 @@ from .engine.sites import PROMPT as PROMPT
 from .engine.sites import WHOLE_TAKE as WHOLE_TAKE
 from .engine.sites import characters as characters
 from .errors import UserError as UserError
+from .experiments.circuit import explain as explain
 from .experiments.patching import patch_counts as patch_counts
 from .experiments.patching.interventions import intervene as intervene
 from .experiments.patching.interventions import sweep as sweep
@@ -47,6 +54,7 @@ from .interop.lens import to_transformer_lens as to_transformer_lens
 from .interop.tracing import nnsight_edit as nnsight_edit
 from .repair import Part as Part
 from .repair import Repair as Repair
+from .repair.calibration import following_heads as following_heads
 from .repair.split import split as split
 from .report.markup import as_latex as as_latex
 from .report.markup import as_markdown as as_markdown

@@ -47,12 +47,12 @@ def test_a_text_too_long_for_the_model_is_said_until_the_budget_ends(demo, repai
 
 
 def test_calibration_finds_the_heads_without_which_the_model_cannot_read(demo, monkeypatch):
-    heads = calibration.calibration_of(demo).heads
+    heads = mi.following_heads(demo)
     cut = [mi.knock_out(block, mi.ALL_FRAMES, head) for block, head in heads]
     (take,) = mi.generate(demo, PLAIN, max_frames=40, edits=cut)
     assert len(set(mi.true_words(demo, take)) & set(words(PLAIN))) <= 1
     monkeypatch.setattr(calibration, "_measured", None)  # another load of the checkpoint reads the cache
-    assert calibration.calibration_of(mi.load("demo", "cpu")).heads == heads
+    assert mi.following_heads(mi.load("demo", "cpu")) == heads
 
 
 def test_the_best_path_is_the_best_of_all():

@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from jaxtyping import Float, Int
 
-from mechinterp.backbones.protocol import Backbone
+from mechinterp.backbones.protocol import Backbone, Model, autoregressive
+from mechinterp.engine.contexts import require_watchable
 from mechinterp.engine.rows import Job
 from mechinterp.engine.scheduling import generate_batches
 from mechinterp.engine.teacher import teacher_force
@@ -103,3 +104,9 @@ def calibration_of(model: Backbone) -> Calibration:
             path.parent.mkdir(parents=True, exist_ok=True)
             atomic.write_text(path, json.dumps(found))
     return _known.setdefault(model.stack, found)
+
+
+def following_heads(model: Model) -> list[tuple[int, int]]:
+    """The three heads, as (block, head), whose attention best follows the text as the model reads it out."""
+    require_watchable(backbone := autoregressive(model))
+    return list(calibration_of(backbone).heads)

@@ -1,7 +1,6 @@
 """The one way from a request to what was heard in it: generate, voice, hear. `Run.heard_take` then scores."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from jaxtyping import Float
 from mechinterp.backbones.protocol import Backbone, autoregressive
 from mechinterp.engine import batching
 from mechinterp.engine.hooks import for_take
+from mechinterp.engine.render import render
 from mechinterp.engine.rows import Job
 from mechinterp.engine.teacher import checked_frames
 from mechinterp.judge.hearing import hear
@@ -65,21 +65,28 @@ def generate(
     return repaired_batches(model, jobs, sampling_of(work, first), edits, first.text_repair, **how)
 
 
-def _timed_words(model: Backbone, take: Take, first_frame: int) -> list[Word]:
+def timed_words(model: Backbone, take: Take, text: str) -> list[Word]:
     frames, prompt = checked_frames(model, take), model.prompt_as_loaded(take.text)
-    text = str(model.decode(frames, prompt))
     ends = np.maximum.accumulate(
         [len(model.decode(frames[: i + 1], prompt)) for i in range(len(frames))] or [0]
     )
     return [
         Word(
             word,
-            first_frame + int(ends.searchsorted(match.start(), "right")),
-            first_frame + int(ends.searchsorted(match.end())) + 1,
+            int(ends.searchsorted(match.start(), "right")),
+            int(ends.searchsorted(match.end())) + 1,
         )
         for match in regex.finditer(r"[\w'\u2019]+", text)
         for word in words_of(match[0])
     ]
+
+
+def _words_of_pieces(model: Backbone, take: Take) -> Iterator[Word]:
+    first_frame = 0
+    for piece in take.apart():
+        for word, start, end in timed_words(model, piece, str(render(model, piece))):
+            yield Word(word, first_frame + start, first_frame + end)
+        first_frame += len(piece.frames)
 
 
 def made_take(take: Take) -> MadeTake:
@@ -100,9 +107,7 @@ def voiced(
 ) -> MadeTake:
     """Write a take's audio to `path()`, or keep its text in its record."""
     if isinstance(output, str):
-        model, pieces = autoregressive(work.model), take.apart()
-        starts = accumulate((len(piece.frames) for piece in pieces), initial=0)
-        words = [word for each in zip(pieces, starts, strict=False) for word in _timed_words(model, *each)]
+        words = list(_words_of_pieces(autoregressive(work.model), take))
         return made_take(take)._replace(transcript=output.strip(), words=words)
     write_clip(path(), output, work.model.sample_rate)
     return made_take(take)
