@@ -71,9 +71,7 @@ def main(*names):
             way: pd.DataFrame(measures(model, judge, x[i], seams_of(x[i]) or seams_of(x[1])) for x in sets)
             for i, way in enumerate(ways)
         }
-        say(
-            f"{name}: {len(sets)} texts that all three said rightly. Means, and differences ± 2 standard errors"
-        )
+        say(f"{name}: {len(sets)} texts that all three said rightly. Differences are ± 2 standard errors")
         for column, plain in tables["plain"].items():
             changes = {way: tables[way][column] - plain for way in ("treadmill", "split")}
             cells = (f"{way} {x.mean():+.3f} ± {2 * sem(x):.3f}" for way, x in changes.items())

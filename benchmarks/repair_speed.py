@@ -1,4 +1,4 @@
-"""What a repair costs for each frame, that it does not depend on its batch, and finding runs in a long text."""
+"""A repair's time for each frame, its takes alone and in a batch, and the time to split a long text."""
 
 import sys
 import time

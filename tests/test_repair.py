@@ -15,7 +15,7 @@ from mechinterp.repair.repeats import reading_of
 from tests.conftest import DEVICES
 
 LONG = "The light was " + "blue " * 24 + "before the storm arrived."
-TEXTS = [LONG, "They were " + "truly quite, " * 5 + "tired " + "really " * 5 + "after."]
+TEXTS = [LONG, "They were " + "truly quite, " * 5 + "tired and " + "very " * 5 + "big."]
 PLAIN = "They were really really really tired."
 
 
@@ -81,6 +81,7 @@ def test_with_wrong_heads_the_take_is_split_and_says_so(demo):
         ("0 1 2 2 2* 3", "left the run early"),
         ("0 1 2 1 1 1 2 2 3", "differed too much"),
         ("0 1 2 2 2 2 2 3", "differed too much"),
+        ("0 1 2 2 2 2 3", "left the run late"),
         ("0 1" + " 1" * 9, "stopped moving"),
     ],
 )

@@ -22,6 +22,7 @@ _LEAST_CALIBRATED = 0.1  # the heads' weight on the word being said; even attent
 _LEAST_ATTENTION = 0.25  # in a lap, as a share of that
 _FASTEST_PACE = 0.25  # a lap's frames for each word, as a share of the calibrated
 _LAPS = 0.5, 2.5  # the shortest and the longest, as shares of the run's median
+_LAST_COPY = 1.6  # the longest, where no mark after it asks for a pause. One copy too many would give 2
 _PATIENCE = 6  # words' worth of frames that it may stay on one, and one more for each of its characters
 
 
@@ -101,9 +102,17 @@ class Treadmill(Controller):
             shortest, longest = (share * usual for share in _LAPS)
             if min(laps) < shortest or max(*laps, first, last) > longest:
                 raise GiveUpError("the copies differed too much in length")
+            if last > max(_LAST_COPY * usual, *laps) and self._runs_on(run):
+                raise GiveUpError("the model left the run late")
             # The pointer may reach the last copy late. That leaves the sum as it was, to half a word.
             if min(first, last) < shortest and first + last < usual * (2 - 0.5 / run.period):
                 raise GiveUpError("the model left the run early")
+
+    def _runs_on(self, run: Run) -> bool:
+        """Whether a word follows the run, with no mark between."""
+        text, words, _ = self._shown
+        after = run.start_of(SHOWN_COPIES)
+        return after < len(words) and not text[words[after - 1].end : words[after].start].strip()
 
 
 def _check(model: Model) -> None:
