@@ -8,32 +8,17 @@ import random
 import re
 import sys
 from collections import Counter
-from typing import NamedTuple
 
 import mechinterp as mi
 from benchmarks.harness import SMOLLM, at_least, say
 from mechinterp.stimuli.core import CARRIERS
 from mechinterp.stimuli.item import cycle
-from mechinterp.stimuli.pool import POOL
+from mechinterp.stimuli.pool import never_cycled
 
 SHORT, LONG = (6, 8, 12, 16, 24, 32), (48, 64, 96, 128)
 HELD_OUT = [CARRIERS[name] for name in ("t4", "t5", "t6")]
 _SEEN = {word for name in ("t1", "t2", "t3") for word in (CARRIERS[name].target, *CARRIERS[name].pool)}
-_WORDS = sorted({*POOL, *(word for x in HELD_OUT for word in (x.target, *x.pool))} - _SEEN)
-
-
-class Work(NamedTuple):
-    counts: tuple[int, ...]
-    draws: int  # texts for each period and count
-    target: float | None
-
-
-WORK = {
-    "demo": [Work(SHORT, 6, 99), Work(LONG, 3, 95)],
-    "demo-twin": [Work(SHORT, 6, 99), Work(LONG, 3, 95)],
-    "demo-letters": [Work(SHORT, 3, 90), Work(LONG, 1, None)],
-    f"text:{SMOLLM}": [Work(SHORT, 1, 95)],
-}
+_WORDS = sorted({*never_cycled("", 128), *(word for x in HELD_OUT for word in (x.target, *x.pool))} - _SEEN)
 
 
 def texts_of(periods, counts, draws):
@@ -63,10 +48,25 @@ def tally(marks):
     return f"{sum(marks)} of {len(marks)}"
 
 
-def measure(name, model, work):
-    texts = texts_of(range(1, 9), work.counts, work.draws)
-    with_run, each = [len(mi.split(text)) > 1 for text in texts], len(texts) // 8
-    say(f"{name}, k {work.counts[0]} to {work.counts[-1]}: {len(texts)} texts, {sum(with_run)} with a run")
+def work_for(name):
+    """Each set of texts, with its title and its target."""
+    periods = range(1, 9)
+    if name.startswith("text:"):
+        own = [x.item("", [x.target] * k).text for x in HELD_OUT for k in SHORT]
+        yield "the carriers' own words, k 6 to 32", own, 95
+        yield "period 1, k 6 to 32", texts_of([1], SHORT, 4), 95
+        yield "periods 1 to 8, k 6 to 32", texts_of(periods, SHORT, 1), 95
+    elif name == "demo-letters":
+        yield "periods 1 to 8, k 6 to 32", texts_of(periods, SHORT, 3), 90
+        yield "periods 1 to 8, k 48 to 128", texts_of(periods, LONG, 1), 90
+    else:
+        yield "periods 1 to 8, k 6 to 32", texts_of(periods, SHORT, 6), 99
+        yield "periods 1 to 8, k 48 to 128", texts_of(periods, LONG, 3), 95
+
+
+def measure(model, title, texts, target):
+    with_run = [len(mi.split(text)) > 1 for text in texts]
+    say(f"{model.name}, {title}: {len(texts)} texts, {sum(with_run)} with a run")
     for repair in (None, "split", "treadmill"):
         try:
             takes = mi.generate(model, texts, max_frames=budgets(model, texts), repair=repair)
@@ -74,24 +74,21 @@ def measure(name, model, work):
             say(f"  {repair or 'plain'}: {error}")
             continue
         right = [is_right(model, take) for take in takes]
-        say(
-            f"  {repair or 'plain'}: {tally(right)}; with a run, "
-            f"{tally([x for x, own in zip(right, with_run, strict=True) if own])}; by period, "
-            f"{[sum(right[at : at + each]) for at in range(0, len(right), each)]} of {each}"
-        )
+        of_runs = [x for x, own in zip(right, with_run, strict=True) if own]
+        say(f"  {repair or 'plain'}: {tally(right)}; of those with a run, {tally(of_runs)}")
         if repair == "treadmill":
             kept = [x for x, take in zip(right, takes, strict=True) if take.repair == repair]
             reasons = Counter(take.gave_up for take in takes if take.gave_up)
             say(f"    of those that it kept, {tally(kept)}; gave up: {dict(reasons)}")
-        if repair and work.target:
-            at_least(f"  {repair}", 100 * sum(right) / len(right), work.target, "%")
+        if repair:
+            at_least(f"  {repair}", 100 * sum(right) / len(right), target, "%")
 
 
 def main(*names):
-    for name in names or WORK:
+    for name in names or ("demo", "demo-twin", "demo-letters", f"text:{SMOLLM}"):
         model = mi.load(name).reader()
-        for work in WORK[name]:
-            measure(name, model, work)
+        for work in work_for(name):
+            measure(model, *work)
 
 
 if __name__ == "__main__":

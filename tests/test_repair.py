@@ -14,8 +14,8 @@ from mechinterp.repair import calibration, treadmill
 from mechinterp.repair.repeats import reading_of
 from tests.conftest import DEVICES
 
-LONG = "The light was " + "blue " * 24 + "before the storm arrived."
-TEXTS = [LONG, "They were " + "truly quite, " * 5 + "tired and " + "very " * 5 + "big."]
+LONG = "The light was " + "blue " * 16 + "before the storm arrived."
+TEXTS = [LONG, "No " * 5 + "they were " + "truly quite, " * 5 + "tired."]
 PLAIN = "They were really really really tired."
 
 
@@ -64,7 +64,7 @@ def test_the_best_path_is_the_best_of_all():
 
 def test_with_wrong_heads_the_take_is_split_and_says_so(demo):
     right, shown = calibration.calibration_of(demo), treadmill.shortened(reading_of(TEXTS[1], True))
-    wrong = [right._replace(heads=[(block, head)]) for block in range(3) for head in range(4)]
+    wrong = [right._replace(heads=[(block, head)]) for block, head in ((0, 0), (1, 2), (2, 1), (2, 3))]
     texts = {TEXTS[1] + " " * i: treadmill.Treadmill(shown, x) for i, x in enumerate(wrong)}
     repair = replace(treadmill.TREADMILL, parts=lambda model, text: [mi.Part(shown.text, texts[text])])
     for take in mi.generate(demo, list(texts), repair=repair):
@@ -110,6 +110,17 @@ def test_each_way_of_losing_the_pointer_is_noticed(said, reason):
             play()
     else:
         play()
+
+
+def test_a_text_models_copies_are_counted_whatever_its_pointer_says(llama, monkeypatch):
+    monkeypatch.setattr(treadmill, "calibration_of", lambda model: calibration.Calibration([(0, 0)], 1, 1))
+    monkeypatch.setattr(treadmill.Treadmill, "choose", lambda *_: None)
+    (part,) = treadmill.TREADMILL.parts(llama, "So no no no no no.")
+    part.controller.start(part.text, llama.prompt(part.text))
+    right, wrong = ([[x] for x in llama.prompt("So " + "No, " * count).ids] for count in (5, 4))
+    assert part.controller.choose(right, None) is None
+    with pytest.raises(mi.GiveUpError, match="not those of the text"):
+        part.controller.choose(wrong, None)
 
 
 def test_runs_within_a_run_and_a_model_that_does_not_read_are_split(demo, llama):

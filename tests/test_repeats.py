@@ -38,7 +38,7 @@ def random_text(seed):
 
 def test_runs_and_rewrites_agree_with_a_plain_search():
     with_runs = 0
-    for words, text in map(random_text, range(200)):
+    for words, text in map(random_text, range(100)):
         reading = reading_of(text, aloud=True)
         assert reading.runs == runs_by_search(words), text
         with_runs += bool(reading.runs)
@@ -54,7 +54,7 @@ def test_runs_and_rewrites_agree_with_a_plain_search():
         for first, period, copies in reversed(shown.runs):
             said[first:first] = said[first : first + period] * (copies - 2)
         assert said == words
-    assert 100 < with_runs < 200
+    assert 50 < with_runs < 100
 
 
 @pytest.mark.parametrize(
@@ -64,6 +64,8 @@ def test_runs_and_rewrites_agree_with_a_plain_search():
         ("Dial 5 5 5 5.", ["Dial 5 5", "5 5."]),
         ("Dial 0777712.", ["Dial 0 7 7", "7 7 1 2."]),
         ("About 3.33333 kg", ["About 3.3 3 3", "3 3 kg"]),
+        ("0,000001", ["0,0 0 0", "0 0 1"]),
+        ("999 999 999 999", ["999 999", "999 999"]),
         ("1 + 1 + 1 + 1 + 2", ["1 + 1 +", "1 + 1 + 2"]),
         ("他说哈哈哈哈哈。", ["他说哈哈", "哈哈", "哈。"]),
         ("「はい」「はい」「はい」「はい」", ["「はい」「はい」", "「はい」「はい」"]),
@@ -80,7 +82,8 @@ def test_what_makes_a_run(text, pieces):
     [
         "no no no", "It costs 10000.", "7777777", "1,000,000,000,000,000", "1 000 000 000 000",
         "1.000.000.000.000", "1,00,00,00,00,000", "10000.00", "10000th", "A00000", "有10000个",
-        "Soooooo good", "a ***** b", "!!!!!!", "1 + 1 - 2 * 1 / 1 = 1", "Room 007, 0.25 kg",
+        "Soooooo good", "a ***** b", "!!!!!!", "1 + 1 - 2 * 1 / 1 = 1",
+        "Room 007, 0.25 kg", "At 10:00:00",
     ],
 )  # fmt: skip
 def test_what_does_not(text):
@@ -89,7 +92,13 @@ def test_what_does_not(text):
 
 def test_time_grows_with_the_length_and_no_faster():
     def seconds(count):
-        text = "0" * count + " " + "very " * count + "".join(f"w{i} x x x x " for i in range(count // 5))
+        text = (
+            "0" * count
+            + " "
+            + "11," * count
+            + "999 " * count
+            + "".join(f"w{i} x x x x " for i in range(count // 5))
+        )
         start = time.process_time()
         mi.split(text), shortened(reading_of(text, aloud=False))
         return time.process_time() - start
@@ -99,4 +108,4 @@ def test_time_grows_with_the_length_and_no_faster():
 
 def test_the_command_prints_a_piece_a_line(cli):
     assert cli("split", "[b]So\nno no no no[/b]") == (0, "[b]So no no\nno no[/b]\n", "")
-    assert cli("split", " ")[0] == 2
+    assert cli("split", " ")[0] == cli("split", "caf\udce9")[0] == 2

@@ -93,7 +93,9 @@ def calibration_of(model: Backbone) -> Calibration:
     """Measured once for each checkpoint and voice, and then kept in the user's cache."""
     if model.stack in _known:
         return _known[model.stack]
-    path = cache_folder() / "heads" / f"{digest([_VERSION, model.architecture, model.revision])}.json"
+    # Weights that were changed after loading must not speak for the checkpoint.
+    sums = (f"{weight.sum().item():.2g}" for weight in model.stack.parameters())
+    path = cache_folder() / "heads" / f"{digest([_VERSION, model.architecture, model.revision, *sums])}.json"
     try:
         heads, attention, frames_a_word = json.loads(path.read_bytes())
         found = Calibration([(block, head) for block, head in heads], float(attention), float(frames_a_word))

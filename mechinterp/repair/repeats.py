@@ -1,7 +1,7 @@
 """Finding runs: a unit of words, said more times in a row than a model can be trusted to count."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -68,6 +68,11 @@ def reading_of(text: str, aloud: bool) -> Reading:
     within = {place for run in runs for place in range(run.first, run.start_of(run.copies))}
     strings = np.cumsum([0, *(b.kind != "digit" or a.end < b.start for a, b in pairwise(words))]).tolist()
     spelt = {strings[place] for place in within if words[place].kind == "digit"}
-    cuts = [words[i].start for i in range(1, len(words)) if strings[i - 1] == strings[i] in spelt]
+    parted = [False, *(a == b in spelt for a, b in pairwise(strings))]  # from the word before
+    cuts = [word.start for word in compress(words, parted)]
     spaced = " ".join(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
-    return reading_of(spaced, aloud=False)
+    moved = [
+        x._replace(start=x.start + by, end=x.end + by)
+        for x, by in zip(words, accumulate(parted), strict=True)
+    ]
+    return Reading(spaced, moved, runs)

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import regex
 
-from mechinterp.errors import UserError
 from mechinterp.repair import Part, Repair
 from mechinterp.repair.repeats import SHOWN_COPIES, reading_of
+from mechinterp.repair.words import require_text
 
 if TYPE_CHECKING:
     from mechinterp.backbones.protocol import Model
@@ -28,8 +28,7 @@ def _pieces(text: str, aloud: bool) -> list[str]:
 
 def split(text: str) -> list[str]:
     """The pieces to give any speech system, one at a time. A text without a run is one piece."""
-    if not isinstance(text, str) or not text.strip():
-        raise UserError(f"A text must be a non-empty string, not {text!r}.")
+    require_text(text)
     return [piece.strip() for piece in _pieces(text, aloud=True)] or [text]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from statistics import median, mode
 
 import numpy as np
+import torch
 from jaxtyping import Float
 
 from mechinterp.backbones.protocol import Backbone, Model, Prompt, autoregressive
@@ -14,7 +15,7 @@ from mechinterp.repair import Part, Repair
 from mechinterp.repair.calibration import Calibration, calibration_of
 from mechinterp.repair.pointer import Pointer, WordShares
 from mechinterp.repair.repeats import SHOWN_COPIES, Reading, Run, reading_of, runs_in
-from mechinterp.repair.words import Word
+from mechinterp.repair.words import Word, words_in
 
 _CONFIRMATION = 0.25  # of a word: how far into the second copy the model goes. It must read that again
 # When the pointer counts as lost. A lap is one copy's frames, from its first word to the next copy's.
@@ -115,6 +116,29 @@ class Treadmill(Controller):
         return after < len(words) and not text[words[after - 1].end : words[after].start].strip()
 
 
+class _Proofreading(Treadmill):
+    """For a model that writes text, whose copies can simply be counted."""
+
+    def __init__(self, shown: Reading, calibration: Calibration, model: Backbone) -> None:
+        super().__init__(shown, calibration)
+        self._model = model
+
+    def start(self, text: str, prompt: Prompt) -> None:
+        super().start(text, prompt)
+        self._prompt = prompt
+
+    def choose(self, made: Sequence[Frame], drawn: Frame | None) -> Choice:
+        if (choice := super().choose(made, drawn)) is None:
+            written = words_in(str(self._model.decode(torch.tensor(made), self._prompt)))
+            if _counted(written, runs_in(written)) != _counted(self._shown.words, self._shown.runs):
+                raise GiveUpError("the copies that it wrote were not those of the text")
+        return choice
+
+
+def _counted(words: Sequence[Word], runs: Sequence[Run]) -> list[tuple[list[str], int]]:
+    return [([word.key for word in words[run.first : run.start_of(1)]], run.copies) for run in runs]
+
+
 def _check(model: Model) -> None:
     try:
         if not isinstance(model, Backbone):
@@ -131,9 +155,12 @@ def _parts(model: Model, text: str) -> list[Part]:
     shown = shortened(reading)
     if runs_in(shown.words):
         raise GiveUpError("the text has runs within a run")
-    if (calibration := calibration_of(autoregressive(model))).attention < _LEAST_CALIBRATED:
+    if (calibration := calibration_of(backbone := autoregressive(model))).attention < _LEAST_CALIBRATED:
         raise GiveUpError("no heads of the model follow the text")
-    return [Part(shown.text, Treadmill(shown, calibration))]
+    controller = (
+        Treadmill(shown, calibration) if model.frame_rate else _Proofreading(shown, calibration, backbone)
+    )
+    return [Part(shown.text, controller)]
 
 
 TREADMILL = Repair("treadmill", _parts, _check, fallback="split")

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import regex
 
+from mechinterp.errors import UserError
+
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--{_UNSPACED}]"
 _SMALL_KANA = "ぁぃぅぇぉゃゅょァィゥェォャュョー"  # each is said with the one before it
@@ -13,11 +15,13 @@ _TOKEN = regex.compile(
     rf"""
       (?P<character> [{_UNSPACED}--\p{{N}}--\p{{P}}] [\p{{M}}{_SMALL_KANA}]* | \u3007 )
     | (?P<number>
-        (?: (?!0) \d{{1,3}} (?P<mark>[,.'\u2019_\p{{Zs}}]) \d{{3}} (?: (?P=mark) \d{{3}} )+   # 1 000 000
-          | (?!0) \d{{1,3}} (?: ,\d\d )* ,\d{{3}}   # 10,000, and 1,00,000 as in India
+        (?!0) \d{{1,3}}
+        (?: (?P<mark>[,.'\u2019_]) \d{{3}} (?: (?P=mark) \d{{3}} )+  # 1.000.000
+          | (?: ,\d\d ){{0,6}} ,\d{{3}}  # 10,000, and 1,00,000 as in India
+          | (?= (?: \p{{Zs}}\d{{3}} ){{0,6}} \p{{Zs}}0 ) (?: \p{{Zs}}\d{{3}} )+  # 1 000 000, not 999 999 999
         ) (?!\d)
         | \d++ (?!{_LETTER}) )
-      (?: (?<! \d\.\d+ (?:\.\d+)? ) \. (?P<decimals>\d++) (?! \.\d ) )?
+      (?: (?<! \d\.\d+ ) (?: \. | ,(?=\d{{4}}) ) (?P<decimals>\d++) (?! \.\d ) )?  # not in 1.1.1.1
     | (?P<word> {_LETTER}+ (?: ['\u2019] {_LETTER}+ )* )
     | (?P<symbol> [\p{{S}}&%@\#*/] )
     """,
@@ -32,6 +36,12 @@ class Word(NamedTuple):
     kind: str  # word, number, digit, character, or symbol: a mark that may be read out
 
 
+def require_text(text: str) -> None:
+    """A command line can pass bytes that are not UTF-8, which arrive as lone surrogates."""
+    if not isinstance(text, str) or not text.strip() or text.encode(errors="ignore").decode() != text:
+        raise UserError(f"A text must be a string of UTF-8 that is not empty, not {text!r:.60}.")
+
+
 def _digits(text: str, start: int, end: int) -> Iterator[Word]:
     return (Word(text[at], at, at + 1, "digit") for at in range(start, end))
 
@@ -44,7 +54,9 @@ def words_in(text: str) -> list[Word]:
         if match["decimals"]:  # the first stays with the point, which is said too
             second = match.start("decimals") + 1
             words += [Word(text[start:second], start, second, "number"), *_digits(text, second, end)]
-        elif match["number"] and match[0].isdecimal() and not int(match[0][0]):
+        elif (
+            match["number"] and match[0].isdecimal() and not int(match[0][0]) and end - start > 2
+        ):  # not 10:00:00
             words += _digits(text, start, end)
         else:
             key = unicodedata.normalize("NFKC", match[0]).casefold().replace("\u2019", "'")

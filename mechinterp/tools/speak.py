@@ -12,6 +12,7 @@ from mechinterp.errors import UserError
 from mechinterp.progress import note
 from mechinterp.repair import require_known
 from mechinterp.repair.repeats import reading_of
+from mechinterp.repair.words import require_text
 from mechinterp.store.audio import MAX_CLIP_S, write_clip
 
 if TYPE_CHECKING:
@@ -57,8 +58,7 @@ def speak_to_file(
     name: str, text: str, out: Path, repair: str | None, seed: int, max_seconds: float | None, **loading: Any
 ) -> None:
     """`out` is replaced only by a finished clip. `loading` is for `mi.load`."""
-    if not text.strip() or text.encode(errors="ignore").decode() != text:
-        raise UserError("The text is empty, or is not UTF-8.")
+    require_text(text)
     if max_seconds is not None and not 0 < max_seconds <= MAX_CLIP_S:
         raise UserError(f"--max-seconds must be above 0 and at most {MAX_CLIP_S}, not {max_seconds:g}.")
     if repair is not None:
