@@ -2,15 +2,19 @@
 
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
+import pytest
 import torch
 
 import mechinterp as mi
 from mechinterp.engine.conformance import conformance
 from mechinterp.engine.render import states_as_made
 from mechinterp.engine.teacher import teacher_force
+from mechinterp.experiments.circuit.dials import clock_dials
+from mechinterp.experiments.circuit.reading_heads import reading_heads
 from tests.released import TEXTS
 
 
@@ -121,6 +125,28 @@ class Brief(mi.Controller):
         return None if len(made) == 3 else drawn or made[-1]
 
 
+def assert_can_be_explained(model, text):
+    """Random weights give `explain` nothing to work on, so its parts are given frames at random."""
+    rng = np.random.default_rng(0)
+    frames = np.stack([rng.choice(ids, 18) for ids in model.ordinary_ids], 1)
+    longer, exact = mi.Take("longer", f"{text} more", frames), mi.Take("exact", text, frames[::-1][:12])
+    count = mi.exit_decision(model, text, longer, [2, 5, 8, 11, 14], exact, [2, 5], temperature=50)
+    knocked = count([mi.knock_out(0, mi.WHOLE_TAKE, 1)]) - count()
+    assert mi.patch_sweep(count, None).effect[1] == pytest.approx(float(knocked), abs=2e-5)
+    assert mi.patch_sweep(count, f"So {text}", "attn.hook_k", method="attribution").effect.abs().sum() > 0
+    assert mi.direct_attribution(count).effect.abs().sum() > 0
+    assert float(mi.logit_lens(count)[-1]) == pytest.approx(float(count()), abs=1e-4)
+    assert reading_heads(model, [longer])[1].moving_attention.max() > 0
+    spoken, plain = SimpleNamespace(take=longer), mi.logits(model, longer)
+    sentence = SimpleNamespace(
+        model=model, spoken=spoken, period=2, first_moved_character=2, first_moved_frame=4
+    )
+    moves = [
+        (mi.logits(model, longer, x.edits(sentence, 1)) - plain).abs().max() for x in clock_dials(model, [])
+    ]
+    assert max(moves) > 1e-4
+
+
 def assert_conforms(name, **loading):
     for dtype in ("bfloat16", "float32"):
         model = mi.load(name, dtype=dtype, **loading)
@@ -135,6 +161,7 @@ def assert_conforms(name, **loading):
         )
     assert_edits_reach_attention(model, TEXTS)
     assert_repairs(model)
+    assert_can_be_explained(model, TEXTS[1])
     spans = model.prompt(TEXTS[1]).text_spans
     assert "".join(TEXTS[1][start:end] for start, end in spans) == TEXTS[1]
     return model

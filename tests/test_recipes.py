@@ -51,6 +51,7 @@ def test_every_recipe_is_run_here():
         *RECIPES,
         "judge_audit",
         "own_controller",
+        "own_behaviour",
         "stop_logit",
     }
 
@@ -73,6 +74,12 @@ def test_the_recipes_controller_prevents_an_early_stop(capsys):
     recipe("own_controller")(seeds=[0])
     alone, controlled = map(int, re.findall(r"\d+", capsys.readouterr().out))
     assert alone < 8 < 50 < controlled
+
+
+def test_the_recipe_for_ones_own_behaviour_finds_it_and_moves_it(capsys):
+    recipe("own_behaviour")()
+    printed = capsys.readouterr().out
+    assert "[(3, 0), (3, 2), (3, 3)]" in printed and printed.endswith("True\n")
 
 
 def test_the_audit_recipe(say, tmp_path, capsys):

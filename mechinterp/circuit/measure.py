@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from numbers import Integral
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -14,7 +15,7 @@ from mechinterp.backbones.protocol import Backbone, autoregressive
 from mechinterp.circuit.replay import Branch, Replay
 from mechinterp.device import steady_attention
 from mechinterp.engine import batching
-from mechinterp.engine.hooks import Hooks, Intervention, for_take, is_passed_by_fusing
+from mechinterp.engine.hooks import Hooks, Intervention, checked_edits, for_take, is_passed_by_fusing
 from mechinterp.engine.points import Point
 from mechinterp.engine.reading import with_stop_row
 from mechinterp.engine.teacher import MAX_POSITIONS, checked_lengths, checked_take
@@ -22,17 +23,14 @@ from mechinterp.errors import UserError
 from mechinterp.take import Take
 
 Score = Callable[[Float[Tensor, "row token"]], Tensor]
-_WORTH_PACKING = 8  # passes
 
 
 @contextmanager
-def fast_passes(model: Backbone, passes: int, points: Iterable[Point] = ()) -> Iterator[None]:
+def fast_passes(model: Backbone, points: Iterable[Point] = ()) -> Iterator[None]:
     """Without gradients, for hooks at `points`. A model that the user has hooked keeps its own modules."""
     steps: AbstractContextManager = torch.no_grad()
     if not model.is_hooked:
-        steps = FastSteps(
-            (model.stack, model.head), passes >= _WORTH_PACKING, not is_passed_by_fusing(points)
-        ).active()
+        steps = FastSteps((model.stack, model.head), False, not is_passed_by_fusing(points)).active()
     with steady_attention(), steps:
         yield
 
@@ -64,7 +62,9 @@ class Measure:
             branches,
         )
         count = len(take.frames)
-        self.frames = list(range(count) if frames is None else frames)
+        self.frames = list(
+            range(count) if frames is None else frames if isinstance(frames, Iterable) else [frames]
+        )
         if not self.frames or not all(isinstance(x, Integral) and 0 <= x <= count for x in self.frames):
             raise UserError(f"A measure reads frames from 0 to {count}, which is the stop, not {frames}.")
         if not callable(score):
@@ -81,7 +81,8 @@ class Measure:
 
     def columns(self, replay: Replay) -> list[int]:
         """Those that it reads."""
-        return [*(len(replay.prompt) - 1 + frame for frame in self.frames), *range(replay.trunk, len(replay))]
+        first = len(replay.prompt) - 1
+        return [*(first + frame for frame in self.frames), *range(replay.trunk, len(replay))]
 
     def scores(
         self, replay: Replay, finals: Float[Tensor, "row column width"]
@@ -99,29 +100,44 @@ class Measure:
         return max(1, min(fit, MAX_POSITIONS[self.model.device.type] // columns))
 
     def __call__(self, edits: Sequence[Intervention] = (), gradients: bool = False) -> Tensor:
-        """With `gradients`, the value keeps its graph, back to any tensor of an edit's that requires one."""
+        """With `gradients`, it keeps its graph back to an edit's tensors. For weights, use `mi.logits`."""
         replay = self.replay()
-        hooks = replay.hooks(edits)
+        (hooks := replay.hooks(edits)).require_reached(replay.sites)
         with differentiable(self.model) if gradients else fast_linear(self.model.stack, self.model.head):
             return self.scores(replay, replay.finals(hooks))[0]
 
     def under_each(
-        self, conditions: Sequence[Sequence[Intervention]], replay: Replay | None = None
+        self, conditions: Iterable[Sequence[Intervention]], replay: Replay | None = None
     ) -> Float[Tensor, "condition *score"]:
         """Its value under each list of edits. What lies before their first block and position runs once."""
+        if not (conditions := list(map(checked_edits, conditions))):
+            raise UserError("Give at least one list of edits.")
         replay, passes = replay or self.replay(), list[tuple[Hooks, int]]()
         size = self.rows_at_once(len(replay))
         for group in (conditions[at : at + size] for at in range(0, len(conditions), size)):
             edits = [for_take(edit, row) for row, each in enumerate(group) for edit in each]
-            passes.append((replay.hooks(edits, len(group)), len(group)))
+            (hooks := replay.hooks(edits, len(group))).require_reached(replay.sites_of(len(group)))
+            passes.append((hooks, len(group)))
         scores = []
-        with fast_passes(self.model, len(passes), (x for hooks, _ in passes for x in hooks.points)):
+        with fast_passes(self.model, (x for hooks, _ in passes for x in hooks.points)):
             for hooks, rows in passes:
                 start = replay.first_column(hooks.chosen(replay.sites_of(rows)).any(0))
                 scores.append(
                     self.scores(replay, replay.finals(hooks, rows, replay.first_block(hooks), start))
                 )
         return torch.cat(scores)
+
+
+def checked_measure(measure: Any) -> Measure:
+    if not isinstance(measure, Measure):
+        raise UserError(f"Expected an mi.Measure or an exit decision, not a {type(measure).__name__}.")
+    return measure
+
+
+def gradients_of(value: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    if not value.requires_grad:
+        raise UserError("This needs a score that has a gradient, and so no argmax or comparison.")
+    return torch.autograd.grad(value, inputs)
 
 
 def one_number(scores: Float[Tensor, "row *score"]) -> Float[Tensor, " row"]:

@@ -4,7 +4,7 @@ A pass has a column for each of the take's positions, and then one for each fram
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,7 +18,7 @@ from mechinterp.accel.agreement import TOLERANCE, agrees
 from mechinterp.accel.overrides import replacing_forwards
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine import stock
-from mechinterp.engine.hooks import Detour, Hooks, Intervention, Tap
+from mechinterp.engine.hooks import Detour, Hooks, Intervention, Tap, checked_edits
 from mechinterp.engine.inside_attention import can_tap_attention
 from mechinterp.engine.points import OUTPUT, Point
 from mechinterp.engine.sites import Sites
@@ -86,7 +86,8 @@ class Replay:
         self.sites = Sites.of_rows([0], torch.cat(positions)[None], [len(self.prompt)])
         self._known, self._pairs = 0, dict[int, KeysAndValues]()
         self._outputs = [self.embeds[:0] for _ in range(len(model.blocks) + 1)]  # and the final norm's
-        self._mask, self._may_skip = cache(self._mask_from), fast_paths_are_on() and not model.is_hooked
+        self._whole_masks: dict[int | None, Tensor] = {}
+        self._may_skip = fast_paths_are_on() and not model.is_hooked
 
     def __len__(self) -> int:
         return len(self.embeds)
@@ -94,29 +95,25 @@ class Replay:
     def sites_of(self, rows: int) -> Sites:
         return Sites(*torch.broadcast_tensors(torch.arange(rows)[:, None], *self.sites[1:]))
 
-    def _mask_from(self, start: int, stop: int, window: int | None) -> Bool[Tensor, "1 1 column column"]:
-        rows, columns, positions = (
-            torch.arange(start, stop)[:, None],
-            torch.arange(stop),
-            self.sites.positions[0],
-        )
-        own = (self._owners[rows] == self._owners[columns]) & (columns <= rows)
-        seen = own | (columns < self._forks[rows])
-        if window:
-            seen &= positions[rows] - positions[columns] < window
-        return seen[None, None].to(self.model.device)
+    def _mask(self, window: int | None) -> Bool[Tensor, "column column"]:
+        if window not in self._whole_masks:
+            columns, positions = torch.arange(len(self)), self.sites.positions[0]
+            seen = (self._owners[:, None] == self._owners) & (columns <= columns[:, None])
+            seen |= columns < self._forks[:, None]
+            if window:
+                seen &= positions > positions[:, None] - window
+            self._whole_masks[window] = seen.to(self.model.device)
+        return self._whole_masks[window]
 
     def _masks(self, start: int, stop: int) -> Any:
         if not (start or stop > self.trunk or any(self._windows)):
             return None  # plain causal attention has a faster kernel
-        masks = [self._mask(start, stop, window) for window in self._windows]
+        masks = [self._mask(window)[None, None, start:stop, :stop] for window in self._windows]
         if len(set(self._windows)) == 1:
             return masks[0]
         return dict(zip(self.model.stack_config.layer_types, masks, strict=False))
 
-    def _pass(
-        self, hooks: Hooks, rows: int, layer: int, start: int, stop: int, last: int | None = None
-    ) -> Any:
+    def _pass(self, hooks: Hooks, rows: int, layer: int, start: int, stop: int) -> Any:
         sites = self.sites_of(rows).at((slice(None), slice(start, stop)))
         inputs = {
             "inputs_embeds": self.embeds[start:stop].expand(rows, -1, -1).clone(),
@@ -127,23 +124,26 @@ class Replay:
         }
         given = self._outputs[layer - 1][start:stop].expand(rows, -1, -1).clone() if layer else None
         with replacing_forwards(dict.fromkeys(self.model.blocks[:layer], lambda *_, **__: given)):
-            return hooks.run(inputs, sites, stock.final_states, last), opening.joined
+            return hooks.run(inputs, sites, stock.final_states), opening.joined
 
-    def _know(self, columns: int) -> None:
+    def _know(self, columns: int, points: Sequence[Point] = ()) -> dict[Point, Tensor]:
+        found = dict[Point, Tensor]()
         if columns > self._known:
-            new, points = dict[Point, Tensor](), [Point(x, OUTPUT) for x in range(len(self.model.blocks))]
-            hooks = self.hooks(taps={x: partial(_keep, new, x) for x in points})
+            outputs = [Point(x, OUTPUT) for x in range(len(self.model.blocks))]
+            hooks = self.hooks(taps={x: partial(_keep, found, x) for x in (*outputs, *points)})
             with torch.no_grad():
                 final, self._pairs = self._pass(hooks, 1, 0, self._known, columns)
-            self._outputs = list(map(torch.cat, zip(self._outputs, [*new.values(), final[0]], strict=True)))
-            self._known = columns
+            new = [*(found[x] for x in outputs), final[0]]
+            self._known, self._outputs = columns, list(map(torch.cat, zip(self._outputs, new, strict=True)))
+        return {point: found[point] for point in points}
 
-    def share_opening(self, other: Self, alike: int) -> int:
-        """Take over what can be of the first `alike` columns, and say how many that is."""
-        shared = min(alike, self.trunk - 1, other.trunk - 1) if other.can_skip() else 0
-        other._know(shared)
-        self._known, self._pairs, self._outputs = shared, other._pairs, [x[:shared] for x in other._outputs]
-        return shared
+    def read(self, points: Sequence[Point]) -> dict[Point, Float[Tensor, "column *width"]]:
+        """The unedited states. It must be the first thing asked."""
+        return self._know(len(self), points)
+
+    def share_opening(self, other: Self, columns: int) -> None:
+        """Take over what `other` has read of its first columns, which are the same as this one's."""
+        self._known, self._pairs, self._outputs = columns, other._pairs, [x[:columns] for x in other._outputs]
 
     def can_skip(self) -> bool:
         def trial(layer: int, start: int) -> Tensor:
@@ -156,15 +156,15 @@ class Replay:
         return self._may_skip and agrees(self.model.stack, "passes that start midway", fast, plain, tolerance)
 
     def finals(
-        self, hooks: Hooks, rows: int = 1, layer: int = 0, start: int = 0, last: int | None = None
+        self, hooks: Hooks, rows: int = 1, layer: int = 0, start: int = 0
     ) -> Float[Tensor, "row column width"]:
-        """The normalised states of `rows` copies of the take, or nothing if the pass ends with block `last`.
+        """The normalised states of `rows` copies of the take.
 
         The hooks see nothing before block `layer` or column `start`, which must be 0 unless `can_skip`.
         """
         self._know(len(self) if layer else start)
-        final = self._pass(hooks, rows, layer, start, len(self), last)[0]
-        if final is None or not start:
+        final = self._pass(hooks, rows, layer, start, len(self))[0]
+        if not start:
             return final
         return torch.cat([self._outputs[-1][:start].expand(rows, -1, -1), final], 1)
 
@@ -175,19 +175,9 @@ class Replay:
     def hooks(
         self, edits: Sequence[Intervention] = (), rows: int = 1, taps: Mapping[Point, Tap] | None = None
     ) -> Hooks:
-        if any(isinstance(edit, Detour) for edit in edits):
+        if any(isinstance(edit, Detour) for edit in checked_edits(edits)):
             raise UserError("A measure cannot take an nnsight edit. Use mi.Edit, or mi.logits.")
         return Hooks(self.model, dict.fromkeys(range(rows), self.take.text), edits, taps)
-
-    def states(
-        self, points: Sequence[Point], start: int = 0, edits: Sequence[Intervention] = ()
-    ) -> dict[Point, Float[Tensor, "column *width"]]:
-        """From column `start` on."""
-        found: dict[Point, Tensor] = {}
-        taps: dict[Point, Tap] = {x: partial(_keep, found, x) for x in points}
-        with torch.no_grad():
-            self.finals(self.hooks(edits, taps=taps), start=start, last=max(x.layer for x in points))
-        return found
 
     def first_block(self, hooks: Hooks) -> int:
         """That need be run. A block that is passed by still gives its output to an edit."""
