@@ -7,6 +7,7 @@ from benchmarks.harness import at_least, say
 from mechinterp.analysis.gaps import gap_row
 from mechinterp.analysis.selection import word_arms
 from mechinterp.judge.counts import units_among
+from mechinterp.method import DEFAULT
 from mechinterp.report.terminal import run_text
 
 ROOT = Path(__file__).parents[1]
@@ -22,7 +23,7 @@ def main():
         units = [units_among(words, item) for words, item in zip(spoken, items, strict=True)]
         true_count = [len(heard) for heard in units]
         in_tokens = rows.assign(exact=[tuple(u) == i.units for u, i in zip(units, items, strict=True)])
-        say(f"Counted in the tokens: {gap_row(word_arms(in_tokens), 'default')}")
+        say(f"Counted in the tokens: {gap_row(word_arms(in_tokens), DEFAULT)}")
         say(
             f"Count A equals the true count on {(rows.count_a == true_count).sum()} of {len(rows)} word takes"
         )
