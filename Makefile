@@ -48,3 +48,4 @@ bench: install
 
 demo-weights: install
 	$(BIN)/python -m mechinterp.demo_build mechinterp/backbones/demo/weights
+	$(BIN)/python -m mechinterp.demo_build --letters mechinterp/backbones/demo/letters_weights

@@ -12,7 +12,7 @@ NAMES = """
     study generate families capture judge analyses singular_values streaming patching flow
     commands report workers fast_paths
 """.split()  # noqa: SIM905
-ON_REQUEST = ["gpu", "faults", "judge_accuracy", "judge_levels", "demo_accuracy"]
+ON_REQUEST = ["gpu", "faults", "judge_accuracy", "judge_levels", "demo_accuracy", "demo_letters"]
 
 if __name__ == "__main__":
     names = sys.argv[1:] or NAMES

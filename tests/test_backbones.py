@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import mechinterp as mi
 from mechinterp.backbones import registry
-from mechinterp.backbones.demo.adapter import WEIGHTS
+from mechinterp.backbones.demo.adapter import LETTERS_WEIGHTS, WEIGHTS
 from mechinterp.stimuli import set_names
 from tests import tiny
 
@@ -98,7 +98,20 @@ def test_the_demo_model_knows_every_stimulus_and_refuses_other_words(demo):
     assert sum(path.stat().st_size for path in WEIGHTS.rglob("*")) < 20e6
 
 
-@pytest.mark.parametrize("name", ["demo", "demo-twin"])
+def test_demo_letters_cuts_the_same_words_into_pieces(demo):
+    model, text = mi.load("demo-letters"), "The  sheikh\u2019s WOODCHUCK, a dog."
+    pieces = [text[start:end] for start, end in model.prompt(text).text_spans]
+    assert pieces == ["The", "she", "ikh", "\u2019s", "WOO", "DCH", "UCK", ",", "a", "dog", "."]
+    assert len(model.prompt(text).text_positions) == len(pieces)
+    assert (list(model.lexicon.renditions), model.frame_rate) == (list(demo.lexicon.renditions), 25)
+    mi.generate(model, "otherwise " * 143 + "carefully.", max_frames=1)
+    for refused, message in ("no " * 146, "146 words"), ("the woo", "cannot say 'woo'"):
+        with pytest.raises(mi.UserError, match=message):
+            mi.generate(model, refused)
+    assert sum(path.stat().st_size for path in LETTERS_WEIGHTS.rglob("*")) < 5e6
+
+
+@pytest.mark.parametrize("name", ["demo", "demo-twin", "demo-letters"])
 def test_the_bundled_models_say_their_text(name, judge):
     model, words = mi.load(name), "she walked slowly across the narrow green field".split()  # noqa: SIM905
     (take,) = mi.generate(model, " ".join(words))

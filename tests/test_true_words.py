@@ -7,7 +7,7 @@ import mechinterp as mi
 from mechinterp.backbones.demo.codec import CODES, SILENCE
 
 
-@pytest.fixture(scope="module", params=["demo"])
+@pytest.fixture(scope="module", params=["demo", "demo-letters"])
 def model(request):
     return mi.load(request.param)
 

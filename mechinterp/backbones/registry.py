@@ -52,6 +52,7 @@ ADAPTERS = {
 PRESETS = {
     "demo": Preset("demo:demo", "Apache-2.0"),
     "demo-twin": Preset("demo:demo-twin", "Apache-2.0"),
+    "demo-letters": Preset("demo:demo-letters", "Apache-2.0"),
     "llasa-1b": Preset("llasa:HKUSTAudio/Llasa-1B", "CC BY-NC 4.0"),
     "llasa-3b": Preset("llasa:HKUSTAudio/Llasa-3B", "CC BY-NC 4.0"),
     "llasa-8b": Preset("llasa:HKUSTAudio/Llasa-8B", "CC BY-NC 4.0"),

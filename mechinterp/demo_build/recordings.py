@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from rich.progress import track
 from torch import Tensor
@@ -41,6 +42,14 @@ def rendition_of(clip: Float[np.ndarray, " sample"]) -> Rendition:
     lead, gap = 320, 800
     tail = gap + -(lead + len(word) + gap) % stacked_mels.SAMPLES_PER_FRAME
     return stacked_mels.features(torch.from_numpy(np.pad(word, (lead, tail))).float())
+
+
+def stretched(
+    rendition: Rendition, frames: int, mels_per_frame: int = stacked_mels.MELS_PER_FRAME
+) -> Rendition:
+    mels = rearrange(rendition, "frame (sub mel) -> 1 mel (frame sub)", mel=stacked_mels.MELS)
+    mels = torch.nn.functional.interpolate(mels, frames * mels_per_frame, mode="linear")
+    return rearrange(mels, "1 mel (frame sub) -> frame (sub mel)", sub=mels_per_frame)
 
 
 def clarity(judge: CtcRecogniser, words: list[str], renditions: list[Rendition]) -> list[float]:

@@ -4,12 +4,9 @@ Their codes stay as they are, so the voice can be improved without training the 
 """
 
 import numpy as np
-import torch
-from einops import rearrange
 from rich.progress import track
 
 from mechinterp.backbones.piper_voice import PiperVoice
-from mechinterp.backbones.stacked_mels import MELS, MELS_PER_FRAME
 from mechinterp.demo_build.recordings import (
     CLEAR,
     COPIES,
@@ -19,18 +16,13 @@ from mechinterp.demo_build.recordings import (
     Rendition,
     clarity,
     rendition_of,
+    stretched,
 )
 from mechinterp.judge.ctc import CtcRecogniser
 
 _CONTEXTS = 4
 _ROUNDS = 12
 Place = tuple[str, int]  # a word, and which of its renditions
-
-
-def _stretched(rendition: Rendition, frames: int) -> Rendition:
-    mels = rearrange(rendition, "frame (sub mel) -> 1 mel (frame sub)", mel=MELS)
-    mels = torch.nn.functional.interpolate(mels, frames * MELS_PER_FRAME, mode="linear")
-    return rearrange(mels, "1 mel (frame sub) -> frame (sub mel)", sub=MELS_PER_FRAME)
 
 
 def _worst_clarity(
@@ -61,7 +53,7 @@ def with_retakes(judge: CtcRecogniser, recordings: Recordings) -> Recordings:
         for word, i in unclear:
             lead = [str(rng.choice(list(recordings)))] * (attempt % 3 > 0)
             clip = voice.say_words([*lead, word], length_scale=rng.uniform(0.95, 1.4))[-1]
-            said[word, i] = _stretched(rendition_of(clip), len(best[word, i]))
+            said[word, i] = stretched(rendition_of(clip), len(best[word, i]))
         better = _worst_clarity(judge, said, unclear, rng)
         scores |= better
         best |= {place: said[place] for place in better}

@@ -1,4 +1,6 @@
-"""Training text: words drawn uniformly at random, so no stimulus or carrier is ever seen."""
+"""Training text: words drawn at random, so no stimulus or carrier is ever seen."""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,11 +12,19 @@ from mechinterp.backbones.demo.lexicon import PAUSE_FRAMES, STOP, Lexicon
 
 IGNORED = -100
 _STUTTER_SHARE = 0.02  # of words, doubled or tripled as ordinary speech sometimes has them
+# Which words an utterance has, given the size of the vocabulary and the utterance's length.
+Draw = Callable[[int, int, np.random.Generator], Int[np.ndarray, " word"]]
 
 
-def random_text(words: list[str], length: int, long_run_share: float, rng: np.random.Generator) -> list[str]:
+def uniform_words(choices: int, length: int, rng: np.random.Generator) -> Int[np.ndarray, " word"]:
+    return rng.integers(choices, size=length)
+
+
+def random_text(
+    words: list[str], length: int, long_run_share: float, rng: np.random.Generator, draw: Draw = uniform_words
+) -> list[str]:
     copies = np.where(rng.random(length) < _STUTTER_SHARE, rng.integers(2, 4, length), 1)
-    picks = np.repeat(rng.integers(len(words), size=length), copies)[:length]
+    picks = np.repeat(draw(len(words), length, rng), copies)[:length]
     if length >= 4 and rng.random() < long_run_share:
         run = rng.integers(4, length + 1)
         start = rng.integers(length - run + 1)
@@ -39,6 +49,10 @@ def spoken(lexicon: Lexicon, text: list[str], rng: np.random.Generator) -> list[
     return codes
 
 
+def padded(rows: list[list[int]], filler: int) -> Int[Tensor, "item position"]:
+    return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], True, filler)
+
+
 def training_batch(
     lexicon: Lexicon, length: int, rows: int, long_run_share: float, rng: np.random.Generator
 ) -> tuple[Int[Tensor, "item position"], Int[Tensor, "item position"]]:
@@ -48,7 +62,6 @@ def training_batch(
     for _ in range(rows):
         text = random_text(words, length, long_run_share, rng)
         prompt, speech = lexicon.prompt_ids(text), [*spoken(lexicon, text, rng), STOP]
-        ids.append(torch.tensor(prompt + speech))
-        labels.append(torch.tensor([IGNORED] * len(prompt) + speech))
-    pad = torch.nn.utils.rnn.pad_sequence
-    return pad(ids, True, STOP), pad(labels, True, IGNORED)
+        ids.append(prompt + speech)
+        labels.append([IGNORED] * len(prompt) + speech)
+    return padded(ids, STOP), padded(labels, IGNORED)

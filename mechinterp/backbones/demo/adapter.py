@@ -1,4 +1,4 @@
-"""The bundled models: small Llasa-style Llamas over one token a word and 12.5 codes a second."""
+"""The bundled models: small Llasa-style Llamas over words or pieces of words, then speech codes."""
 
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from mechinterp.backbones import stacked_mels
 from mechinterp.backbones.causal_lm import CausalLmBackbone
 from mechinterp.backbones.demo import codec
+from mechinterp.backbones.demo.design import Design
 from mechinterp.backbones.demo.lexicon import MAX_WORDS, STOP, Lexicon, split_text
 from mechinterp.backbones.protocol import Prompt
 from mechinterp.checkpoints.loading import revision_of
@@ -19,6 +20,10 @@ from mechinterp.judge import SMALL_JUDGE
 from mechinterp.sampling import Sampling
 
 WEIGHTS = Path(__file__).parent / "weights"
+# A model's revision covers the folder of its codec, so each codec has its own.
+LETTERS_WEIGHTS = Path(__file__).parent / "letters_weights"
+_CODEC_FOLDERS = {"demo": WEIGHTS, "demo-twin": WEIGHTS, "demo-letters": LETTERS_WEIGHTS}
+_MAX_WORDS_AND_MARKS = MAX_WORDS + 1  # the longest training text, with its full stop
 
 
 class DemoBackbone(CausalLmBackbone):
@@ -26,31 +31,40 @@ class DemoBackbone(CausalLmBackbone):
 
     architecture = "demo"
     sample_rate = stacked_mels.SAMPLE_RATE
-    frame_rate = stacked_mels.SAMPLE_RATE / stacked_mels.SAMPLES_PER_FRAME
-    max_text_tokens = MAX_WORDS + 1  # the longest training text, with its full stop
     default_judge = SMALL_JUDGE
 
     def __init__(self, source: str, device: torch.device, dtype: torch.dtype) -> None:
-        folder = WEIGHTS / source if source in ("demo", "demo-twin") else Path(source).resolve()
+        folder = _CODEC_FOLDERS[source] / source if source in _CODEC_FOLDERS else Path(source).resolve()
         if not (folder.parent / "codec.safetensors").exists():
             raise UserError(f"{source!r} is not a demo checkpoint: no codec.safetensors beside it.")
         super().__init__(str(folder), device, dtype)
         self.revision += f", codec {revision_of(str(folder.parent))}"
         self.stop_ids = torch.tensor([STOP], device=device)
         self.lexicon = Lexicon.read(folder.parent)
+        self.max_text_tokens = _MAX_WORDS_AND_MARKS * max(map(len, self.lexicon.ids.values()))
+        self.design = Design.read(folder.parent)
+        self.frame_rate = self.design.frame_rate
         with torch.device("meta"):
-            self.decoder = codec.Decoder()
+            self.decoder = codec.Decoder(self.design)
         self.decoder.load_state_dict(load_file(folder.parent / "codec.safetensors"), assign=True)
         self.decoder.to(device, torch.float32).requires_grad_(False)
 
     @property
     def sampling(self) -> Sampling:
-        return Sampling(temperature=0.8, top_k=50)
+        return Sampling(**self.design.sampling)
 
     def prompt(self, text: str) -> Prompt:
         tokens = split_text(text)
         ids = self.lexicon.prompt_ids([token for token, _ in tokens])
-        spans = [span for _, span in tokens]
+        # Where words differ in their number of tokens, the limit on tokens lets too many short ones by.
+        if self.lexicon.letters_per_token and len(tokens) > _MAX_WORDS_AND_MARKS:
+            raise UserError(
+                f"The text is too long for this demo model: {len(tokens)} words and punctuation marks, "
+                f"and the limit is {_MAX_WORDS_AND_MARKS}."
+            )
+        spans = [
+            (at + start, at + end) for token, (at, _) in tokens for start, end in self.lexicon.cuts(token)
+        ]
         return Prompt(self.embed_ids(ids), range(1, len(ids) - 1), spans, penalised=ids, ids=ids)
 
     def decode(

@@ -3,7 +3,8 @@
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from mechinterp.backbones.stacked_mels import MELS, MELS_PER_FRAME
+from mechinterp.backbones.demo.design import Design
+from mechinterp.backbones.stacked_mels import MELS
 
 CODES = 1024
 SILENCE = 0  # the code of a silent frame
@@ -12,12 +13,13 @@ SILENCE = 0  # the code of a silent frame
 class Decoder(nn.Module):
     """Each code's centroid, corrected by convolutions over its neighbours."""
 
-    def __init__(self, width: int = 256, depth: int = 3) -> None:
+    def __init__(self, design: Design) -> None:
         super().__init__()
-        self.centroids = nn.Embedding(CODES, MELS * MELS_PER_FRAME)
+        width, depth, features = design.decoder_width, design.decoder_depth, MELS * design.mels_per_frame
+        self.centroids = nn.Embedding(CODES, features)
         self.embedding = nn.Embedding(CODES, width)
         self.blocks = nn.ModuleList(nn.Conv1d(width, width, 3, padding=1) for _ in range(depth))
-        self.correction = nn.Linear(width, MELS * MELS_PER_FRAME)
+        self.correction = nn.Linear(width, features)
 
     def forward(self, codes: Int[Tensor, "item frame"]) -> Float[Tensor, "item frame feature"]:
         hidden = self.embedding(codes).mT

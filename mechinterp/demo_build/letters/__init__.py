@@ -1,0 +1,1 @@
+"""Builds `demo-letters` from the voice of `demo`, in float32 throughout."""
