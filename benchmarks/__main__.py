@@ -13,7 +13,7 @@ NAMES = """
     commands report workers fast_paths repair_speed
 """.split()  # noqa: SIM905
 ON_REQUEST = ["gpu", "faults", "judge_accuracy", "judge_levels", "demo_accuracy", "explain"]
-ON_REQUEST += ["repair", "repair_rivals", "repair_seams"]
+ON_REQUEST += ["demo_letters", "repair", "repair_rivals", "repair_seams"]
 
 if __name__ == "__main__":
     names = sys.argv[1:] or NAMES
