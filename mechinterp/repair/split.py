@@ -1,4 +1,4 @@
-"""Split: cut each run into pieces of two copies, which any model can count, and say them apart."""
+"""Split: cut each run into pieces of two copies, which a model can count, and say them apart."""
 
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ _TRAILING = regex.compile(r"(?r)[\s,;:\p{Pd}]*")
 
 
 def _pieces(text: str, aloud: bool) -> list[str]:
-    """With the white space after each. None, if there is no run."""
+    """Each with the white space after it. A text without a run has none."""
     reading = reading_of(text, aloud)
     cuts = [
         reading.cut_before(run.start_of(copy))

@@ -71,11 +71,7 @@ def timed_words(model: Backbone, take: Take, text: str) -> list[Word]:
         [len(model.decode(frames[: i + 1], prompt)) for i in range(len(frames))] or [0]
     )
     return [
-        Word(
-            word,
-            int(ends.searchsorted(match.start(), "right")),
-            int(ends.searchsorted(match.end())) + 1,
-        )
+        Word(word, int(ends.searchsorted(match.start(), "right")), int(ends.searchsorted(match.end())) + 1)
         for match in regex.finditer(r"[\w'\u2019]+", text)
         for word in words_of(match[0])
     ]

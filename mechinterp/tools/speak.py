@@ -43,7 +43,8 @@ def _spoken(model: "Model", text: str, repair: str | None, seed: int, max_second
     if isinstance(model, Synthesiser):
         batches = repaired_clips(model, [Line(text, seed)], model.sampling, repair)
         return next(batch[0] for batch in batches if batch)
-    budget = math.ceil((max_seconds or seconds_allowed(text)) * model.frame_rate)
+    seconds = max_seconds or seconds_allowed(reading_of(text, aloud=True).text)
+    budget = math.ceil(seconds * model.frame_rate)
     (take,) = generate(model, text, seed, budget, repair=repair)
     if take.hit_cap:
         advice = "Raise --max-seconds, or try" if len(take.frames) == budget else "That is its limit. Try"
