@@ -8,6 +8,7 @@ import torch
 import mechinterp as mi
 from benchmarks.harness import say
 from benchmarks.repair import SHORT, budgets, is_right, tally, texts_of
+from mechinterp.repair.calibration import calibration_of
 from mechinterp.repair.pointer import Pointer, WordShares
 from mechinterp.repair.words import words_in
 
@@ -19,9 +20,12 @@ class Following(mi.Controller):
 
     def __init__(self, model):
         self.heads, self.pointers = mi.following_heads(model), {}
+        self._look_ahead = calibration_of(model).look_ahead
 
     def start(self, text, prompt):
-        self._pointer = self.pointers[text] = Pointer(WordShares(words_in(text), prompt.text_spans))
+        self._pointer = self.pointers[text] = Pointer(
+            WordShares(words_in(text), prompt.text_spans, self._look_ahead)
+        )
 
     def attend(self, frame, attention):
         self._pointer.follow(frame, attention)

@@ -17,7 +17,7 @@ from mechinterp.judge import SMALL_JUDGE
 from mechinterp.judge.hearing import hear
 from mechinterp.judge.loading import load_judge
 
-_MOST_TEXTS = 24
+_MOST_TEXTS = 16
 _AROUND_S = 0.3  # on each side of a seam: about one word in all, so that every window holds one onset
 _WINDOW_S, _QUIET, _PAUSE_S = 0.02, 0.03, 0.1  # a pause is 30 dB under the loudest window, for this long
 
@@ -58,7 +58,7 @@ def measures(model, judge, take, seams):
 def main(*names):
     judge = load_judge(SMALL_JUDGE, "cpu")
     for name in names or ("demo", "demo-letters"):
-        model, texts = mi.load(name), texts_of([1], [6, 8], 18) + texts_of([2], [8], 15)
+        model, texts = mi.load(name), texts_of([1], [6, 8], 12) + texts_of([2], [8], 10)
         ways = {"plain": None, "treadmill": "treadmill", "split": "split"}
         made = zip(
             *(mi.generate(model, texts, 0, budgets(model, texts), repair=x) for x in ways.values()),

@@ -55,6 +55,12 @@ def test_calibration_finds_the_heads_without_which_the_model_cannot_read(demo, m
     assert mi.following_heads(mi.load("demo", "cpu")) == heads
 
 
+def test_heads_that_look_ahead_are_allowed_for():
+    model, text = mi.load("demo-letters", "cpu"), "The dog was " + "rather " * 6 + "big."
+    (take,) = mi.generate(model, text, repair="treadmill")
+    assert (take.repair, mi.true_words(model, take)) == ("treadmill", words(text))
+
+
 def test_the_best_path_is_the_best_of_all():
     attention = np.random.default_rng(0).random((20, 7, 4))
     paths = [np.searchsorted(moves, np.arange(7), "right") for moves in combinations(range(1, 7), 3)]

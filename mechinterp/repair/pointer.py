@@ -15,12 +15,17 @@ class WordShares:
     """Sums attention on tokens into attention on words.
 
     A token that spans several is shared among them. A mark or a space belongs to the word before it.
+    For heads that `look_ahead` to the next word, so does each word.
     """
 
-    def __init__(self, words: Sequence[Word], spans: Sequence[tuple[int, int]]) -> None:
+    def __init__(
+        self, words: Sequence[Word], spans: Sequence[tuple[int, int]], look_ahead: bool = False
+    ) -> None:
         starts, ends = np.array([(x.start, x.end) for x in words], int).reshape(-1, 2).T
         token_starts, token_ends = np.array(spans, int).reshape(-1, 2).T
         first, last = ends.searchsorted(token_starts, "right"), starts.searchsorted(token_ends)
+        if look_ahead:
+            first, last = np.maximum(first - 1, 0), last - (first < last)
         first = np.minimum(first, np.maximum(last - 1, 0))
         pairs = [(token, word) for token in range(len(spans)) for word in range(first[token], last[token])]
         self._tokens, self._words = np.array(pairs, int).reshape(-1, 2).T.copy()

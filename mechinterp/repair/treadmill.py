@@ -54,7 +54,9 @@ class Treadmill(Controller):
         self._shown, self._calibration, self.heads = shown, calibration, calibration.heads
 
     def start(self, text: str, prompt: Prompt) -> None:
-        self._pointer = Pointer(WordShares(self._shown.words, prompt.text_spans))
+        self._pointer = Pointer(
+            WordShares(self._shown.words, prompt.text_spans, self._calibration.look_ahead)
+        )
         self._laps = [list[int]() for _ in self._shown.runs]
         self._paid = 0  # the runs that are owed no more copies
         self._furthest = self._waited = -1  # since the last rewind; the frames since it got there
