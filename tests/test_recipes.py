@@ -50,6 +50,7 @@ def test_every_recipe_is_run_here():
     assert {path.stem for path in ROOT.glob("analyses/*.py")} == {
         *RECIPES,
         "judge_audit",
+        "own_controller",
         "own_behaviour",
         "stop_logit",
     }
@@ -67,6 +68,12 @@ def test_the_stop_logits_parts_add_up(capsys):
     recipe("stop_logit")()
     parts, whole = re.findall(r"-?\d+\.\d+", capsys.readouterr().out)[-2:]
     assert float(parts) == pytest.approx(float(whole), abs=0.002)
+
+
+def test_the_recipes_controller_prevents_an_early_stop(capsys):
+    recipe("own_controller")(seeds=[0])
+    alone, controlled = map(int, re.findall(r"\d+", capsys.readouterr().out))
+    assert alone < 8 < 50 < controlled
 
 
 def test_the_recipe_for_ones_own_behaviour_finds_it_and_moves_it(capsys):
