@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import json
 
@@ -10,6 +11,7 @@ from mechinterp.backbones import registry
 from mechinterp.judge import SMALL_JUDGE
 from mechinterp.judge.loading import load_judge
 from mechinterp.judge.records import Hearing, Word
+from mechinterp.process import collect_garbage_less
 from mechinterp.runs import making
 from mechinterp.store import atomic
 from mechinterp.switch import fast_paths_are_on
@@ -35,6 +37,8 @@ def own_cache(tmp_path_factory):
 
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that the workers finish together."""
+    collect_garbage_less()
+    gc.freeze()  # all that collection has imported
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOWEST)
 
 

@@ -11,7 +11,7 @@ from mechinterp.analysis.specification import curve_summary, specification_curve
 from mechinterp.method import DEFAULT, PAPER
 from mechinterp.stats import intervals, regression
 from mechinterp.stats.hierarchical import hierarchical_gaps
-from mechinterp.stats.tests import sign_flip_p_below, sign_test
+from mechinterp.stats.tests import holm, sign_flip_p_below, sign_test
 from tests.synthetic import (
     ITEMS,
     PUBLISHED,
@@ -111,6 +111,14 @@ def test_clustered_ols_equals_the_sandwich_formula():
     assert regression.clustered_effect(rows, "g")[:3] == pytest.approx(
         (beta[1], beta[1] - half, beta[1] + half)
     )
+
+
+def test_holm_is_statsmodels():
+    from statsmodels.stats.multitest import multipletests
+
+    p = np.random.default_rng(0).choice([0.001, 0.01, 0.02, 0.3, 0.9], 9)
+    np.testing.assert_allclose(holm([*p, np.nan]), multipletests([*p, 1], method="holm")[1])
+    assert not len(holm([]))
 
 
 def test_published_posterior():

@@ -36,7 +36,7 @@ def detectable_drop(differences: ArrayLike, alpha: float, power: float = 0.8) ->
 
 def holm(p_values: ArrayLike) -> np.ndarray:
     """Adjusted for testing them all. A missing p-value counts as 1."""
-    from statsmodels.stats.multitest import multipletests
-
+    # Not statsmodels', which collects all garbage at each call: half a second once torch is loaded.
     p = np.nan_to_num(np.asarray(p_values, float), nan=1.0)
-    return multipletests(p, method="holm")[1] if len(p) else p
+    order = p.argsort()
+    return np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)).clip(max=1)[order.argsort()]

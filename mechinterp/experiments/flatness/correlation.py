@@ -47,17 +47,18 @@ def measure_flatness(
     return table, pd.DataFrame.from_dict(by_head, orient="index")
 
 
-def _cells(rows: pd.DataFrame) -> np.ndarray:
-    return rows.groupby(["model", "k"]).ngroup().to_numpy()
+def _with_cells(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.assign(cell=rows.groupby(["model", "k"]).ngroup())
 
 
 def _z(rows: pd.DataFrame, columns: list[str], error: str) -> tuple[np.ndarray, np.ndarray]:
-    return pooled_z(rows[columns].to_numpy(float), rows[error].to_numpy(float), _cells(rows))
+    x = np.column_stack([rows[column].to_numpy(float) for column in columns])
+    return pooled_z(x, rows[error].to_numpy(float), rows.cell.to_numpy())
 
 
 def correlation(rows: pd.DataFrame, measure: str, error: str, method: Method) -> Estimate:
     """Pearson's r within (model, k) cells, pooled. Our interval allows for shared templates."""
-    rows = rows.dropna(subset=measure)
+    rows = _with_cells(rows.dropna(subset=measure))[[measure, error, "cell", "template"]]
     (z,), (weight,) = _z(rows, [measure], error)
     if np.isnan(z):
         return _TOO_FEW
@@ -91,22 +92,23 @@ def correlations(table: pd.DataFrame, method: Method) -> Result:
 def held_out_head(rows: pd.DataFrame, heads: list[str]) -> Estimate:
     """r with absolute error when each template uses the head that the other templates favour."""
 
-    def chosen_flatness(sample: pd.DataFrame) -> pd.DataFrame:
+    def z_of_chosen(sample: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+        x, y, cells, templates = (sample[name].to_numpy() for name in (heads, "absolute", "cell", "template"))
         # Heads differ in scale, so each is standardised within its k before they are mixed.
-        within = sample[heads].groupby(_cells(sample))
-        scores = ((sample[heads] - within.transform("mean")) / within.transform("std")).to_numpy()
+        within = pd.DataFrame(x).groupby(cells)
+        scores = ((x - within.transform("mean")) / within.transform("std")).to_numpy()
         chosen = np.full(len(sample), np.nan)
-        for template in sample.template.unique():
-            held_out = (sample.template == template).to_numpy()
-            z = _z(sample[~held_out], heads, "absolute")[0]
+        for held_out in (templates == template for template in np.unique(templates)):
+            z = pooled_z(x[~held_out], y[~held_out], cells[~held_out])[0]
             if np.isfinite(z).any():
                 chosen[held_out] = scores[held_out, np.nanargmax(z)]
-        return sample[["model", "k", "absolute"]].assign(chosen=chosen).dropna()
+        known = ~np.isnan(chosen)
+        return pooled_z(chosen[known, None], y[known], cells[known])
 
-    (z,), (weight,) = _z(chosen_flatness(rows), ["chosen"], "absolute")
+    (z,), (weight,) = z_of_chosen(rows)
     if np.isnan(z):
         return _TOO_FEW
-    estimate = jackknife(rows, "template", lambda s: _z(chosen_flatness(s), ["chosen"], "absolute")[0][0])
+    estimate = jackknife(rows, "template", lambda sample: z_of_chosen(sample)[0][0])
     return estimate.covering(fisher_interval(z, weight)).mapped(np.tanh)
 
 
@@ -129,7 +131,7 @@ def flatness_analysis(
     repeated = table[table.family == ARMS["repeated"]].dropna(subset="entropy")
     if not method.pooled_flatness and len(repeated):
         heads = list(by_head.columns)
-        repeated = repeated.assign(absolute=repeated.error.abs()).join(by_head, on="take_id")
+        repeated = _with_cells(repeated).assign(absolute=repeated.error.abs()).join(by_head, on="take_id")
         places = np.array([name.split(".") for name in heads], int)
         r = np.tanh(_z(repeated, heads, "absolute")[0])
         result.tables["flatness_heads"] = pd.DataFrame({"layer": places[:, 0], "head": places[:, 1], "r": r})
