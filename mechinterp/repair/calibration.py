@@ -70,8 +70,8 @@ def _looks_ahead(paths: dict[str, Int[np.ndarray, " frame"]]) -> bool:
     """
     rows, first = list[tuple](), []
     for text, path in paths.items():
-        letters, times = [len(word.key) for word in words_in(text)], np.bincount(path)
-        times = times / np.median(times)
+        letters, frames = [len(word.key) for word in words_in(text)], np.bincount(path)
+        times = frames / np.median(frames)
         rows += zip(times[1:-1], letters[1:-1], letters[:-2], strict=True)
         first.append(times[0])
     with np.errstate(invalid="ignore", divide="ignore"):  # a text model may spend one frame on each
@@ -129,6 +129,6 @@ def calibration_of(model: Backbone) -> Calibration:
 
 
 def following_heads(model: Model) -> list[tuple[int, int]]:
-    """Up to three heads, as (block, head), whose attention best follows the text as the model reads it out."""
+    """Up to three heads, as (block, head), whose attention best follows the text as it is read out."""
     require_watchable(backbone := autoregressive(model))
     return list(calibration_of(backbone).heads)
