@@ -58,7 +58,7 @@ def measures(model, judge, take, seams):
 def main(*names):
     judge = load_judge(SMALL_JUDGE, "cpu")
     for name in names or ("demo", "demo-letters"):
-        model, texts = mi.load(name), texts_of([1], [6, 8], 12) + texts_of([2], [8], 10)
+        model, texts = mi.load(name), texts_of([1], [4, 5, 6], 24) + texts_of([2], [8], 10)
         ways = {"plain": None, "treadmill": "treadmill", "split": "split"}
         made = zip(
             *(mi.generate(model, texts, 0, budgets(model, texts), repair=x) for x in ways.values()),

@@ -56,7 +56,7 @@ def test_calibration_finds_the_heads_without_which_the_model_cannot_read(demo, m
 
 
 def test_heads_that_look_ahead_are_allowed_for():
-    model, text = mi.load("demo-letters", "cpu"), "The dog was " + "rather " * 6 + "big."
+    model, text = mi.load("demo-letters", "cpu"), "The dog was " + "rather " * 6 + "big and it ran."
     (take,) = mi.generate(model, text, repair="treadmill")
     assert (take.repair, mi.true_words(model, take)) == ("treadmill", words(text))
 

@@ -16,7 +16,7 @@ def speak(
     text: Text,
     out: Annotated[Path, Option(help="The clip to write: .wav or .flac.")],
     repair: Annotated[
-        str | None, Option(help="treadmill or split, so that repeated words are said as often as written.")
+        str | None, Option(help="split or treadmill, so that repeated words are said as often as written.")
     ] = None,
     seed: Annotated[int, Option(help="Another seed gives another take.")] = 0,
     max_seconds: Annotated[

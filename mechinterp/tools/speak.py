@@ -72,4 +72,4 @@ def speak_to_file(
     if spoken.gave_up:
         note(f"The repair {repair} gave up, since {spoken.gave_up}. The clip was made by {spoken.repair}.")
     elif repair is None and reading_of(text, aloud=True).runs:
-        note("This text repeats itself, so the model may have lost count. Try --repair treadmill.")
+        note("This text repeats itself, so the model may have lost count. Try --repair split.")
