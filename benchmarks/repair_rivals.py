@@ -96,7 +96,7 @@ def measure(model, texts):
 
 
 def main(*names):
-    for name in names or ("demo", "demo-twin", "demo-letters"):
+    for name in names or ("demo", "demo-letters"):
         model = mi.load(name)
         for counts, draws in ((SHORT, 6), ((48, 64), 3)):
             say(f"{name}, k {counts[0]} to {counts[-1]}")
