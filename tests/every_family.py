@@ -101,7 +101,7 @@ def assert_repairs(model):
     """Pieces are voiced apart, and a rewound take with every frame."""
     texts = ["very " * 5, "No."]
     (plain,) = mi.generate(model, texts[1], max_frames=8)
-    brief = mi.Repair("brief", lambda model, text: [mi.Part(x, Brief()) for x in mi.split(text)])
+    brief = mi.Repair("brief", lambda model, text: [mi.Part(x, Brief(model)) for x in mi.split(text)])
     split, untouched = mi.generate(model, texts, max_frames=8, repair="split")
     assert (split.text, split.repair, untouched.repair) == (texts[0], "split", "")
     assert np.array_equal(untouched.frames, plain.frames)
@@ -119,10 +119,16 @@ def assert_repairs(model):
 
 
 class Brief(mi.Controller):
-    """Three frames, whatever is drawn."""
+    """Exactly three frames."""
+
+    def __init__(self, model):
+        self._stop_ids = model.stop_ids
+
+    def logits(self, logits):
+        return logits.index_fill(0, self._stop_ids, -torch.inf)
 
     def choose(self, made, drawn):
-        return None if len(made) == 3 else drawn or made[-1]
+        return None if len(made) == 3 else drawn
 
 
 def assert_can_be_explained(model, text):
