@@ -51,13 +51,13 @@ def on_held_out_sentences(run, layers):
             [mi.knock_out(x, mi.ALL_FRAMES, head)] for x, head in run.summary["circuit"]["reading_heads"]
         ]
         counts = true_counts(sentence, conditions).mean(1)
-        predicted += sentence.decision.under_each(conditions).tolist()
-        got += counts.tolist()
+        predicted.append(sentence.decision.under_each(conditions).cpu().numpy())
+        got.append(counts)
         slopes.append((counts[1 : 1 + len(ASKS)] - counts[0]) @ ASKS / np.square(ASKS).sum())
     at_least("true copies got for each one asked", np.mean(slopes), 0.6, "")
-    at_least(
-        f"r of the expected count, over {len(got)} conditions", np.corrcoef(predicted, got)[0, 1], 0.8, ""
-    )
+    counts = np.array([predicted, got])  # [measure, sentence, condition]
+    for name, x in {"counts": counts, "shifts from no edit": (counts - counts[..., :1])[..., 1:]}.items():
+        at_least(f"r of {x[0].size} expected and real {name}", np.corrcoef(x.reshape(2, -1))[0, 1], 0.8, "")
 
 
 def with_random_dials(run):

@@ -64,6 +64,8 @@ def narrowed(desk, monkeypatch):
 
     def narrow(*arguments):
         study, out = resolved(*arguments)
+        if out.name == "two-takes":  # which the page goes on to use by name
+            return study.updated(device="cpu"), out
         random = {"budget_s": 0.5} if "my-finetune" in study.model else {}
         return study.updated(**NARROW | random | ({"templates": ["c1"]} if study.stimuli else {})), out
 
