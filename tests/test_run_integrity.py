@@ -66,7 +66,7 @@ def twins(few, tmp_path_factory):
 
 def test_nor_a_take_that_came_out_otherwise_when_made_again(few, copied, monkeypatch):
     """As in bfloat16, after a damaged batch has been deleted."""
-    made = making.generate_batches
+    made = making.repaired_batches
 
     def shorter(*arguments, **how):
         for batch in made(*arguments, **how):
@@ -75,7 +75,7 @@ def test_nor_a_take_that_came_out_otherwise_when_made_again(few, copied, monkeyp
             yield batch
 
     shutil.rmtree(copied / "frames")
-    monkeypatch.setattr(making, "generate_batches", shorter)
+    monkeypatch.setattr(making, "repaired_batches", shorter)
     synthesize.synthesize(mi.Workspace(copied))
     with pytest.raises(mi.UserError, match="other settings or takes"):
         _ = mi.Run(copied).results
@@ -280,9 +280,9 @@ def test_a_damaged_file_is_named_in_one_line(copied, cli, name, content):
 
 @pytest.mark.parametrize("how", ["setting", "option"])
 def test_the_study_file_and_the_command_line_turn_the_fast_paths_off(few, tmp_path, cli, monkeypatch, how):
-    made, seen = making.generate_batches, []
+    made, seen = making.repaired_batches, []
     monkeypatch.setattr(
-        making, "generate_batches", lambda *x, **how: seen.append(fast_paths_are_on()) or made(*x, **how)
+        making, "repaired_batches", lambda *x, **how: seen.append(fast_paths_are_on()) or made(*x, **how)
     )
     study = write_study(tmp_path / "s.toml", FEW | {"fast_paths": how != "setting"})
     assert cli("run", study, "--out", tmp_path / "run", *["--no-fast-paths"] * (how == "option"))[0] == 0
