@@ -136,7 +136,7 @@ def assert_can_be_explained(model, text):
     rng = np.random.default_rng(0)
     frames = np.stack([rng.choice(ids, 18) for ids in model.ordinary_ids], 1)
     longer, exact = mi.Take("longer", f"{text} more", frames), mi.Take("exact", text, frames[::-1][:12])
-    count = mi.exit_decision(model, text, longer, [2, 5, 8, 11, 14], exact, [2, 5], temperature=50)
+    count = mi.exit_decision(model, text, longer, [2, 4, 6, 8, 10], exact, [2, 4], temperature=50)
     knocked = count([mi.knock_out(0, mi.WHOLE_TAKE, 1)]) - count()
     assert mi.patch_sweep(count, None).effect[1] == pytest.approx(float(knocked), abs=2e-5)
     assert mi.patch_sweep(count, f"So {text}", "attn.hook_k", method="attribution").effect.abs().sum() > 0
