@@ -139,7 +139,8 @@ def assert_can_be_explained(model, text):
     count = mi.exit_decision(model, text, longer, [2, 4, 6, 8, 10], exact, [2, 4], temperature=50)
     knocked = count([mi.knock_out(0, mi.WHOLE_TAKE, 1)]) - count()
     assert mi.patch_sweep(count, None).effect[1] == pytest.approx(float(knocked), abs=2e-5)
-    assert mi.patch_sweep(count, f"So {text}", "attn.hook_k", method="attribution").effect.abs().sum() > 0
+    donor = mi.Take("donor", f"So {text}", count.take.frames[::-1])
+    assert mi.patch_sweep(count, donor, "attn.hook_k", method="attribution").effect.abs().sum() > 0
     assert mi.direct_attribution(count).effect.abs().sum() > 0
     assert float(mi.logit_lens(count)[-1]) == pytest.approx(float(count()), abs=1e-4)
     assert reading_heads(model, [longer])[1].moving_attention.max() > 0

@@ -16,6 +16,7 @@ from mechinterp.runs.experiment import Experiment
 from mechinterp.runs.run import Run
 from mechinterp.runs.workspace import Workspace, perform_alone
 
+_MOST_NAMED = 8  # heads
 _MEANINGS = {
     "keeps time": "the model leaves a run when its time is up, so the count is right only while its pace is",
     "keeps a counter": "the model holds in its state how many copies are left, and leaves a run by that",
@@ -62,7 +63,10 @@ def _detail(summary: Mapping[str, Any]) -> str:
     if counter:
         what = f"{counter['moves']}, in {blocks_named(counter['layers'])}"
         text += f", and moving its likeliest counter ({what}) gave {estimate(counter, 'share')}"
-    if heads := [f"{layer}.{head}" for layer, head in summary["reading_heads"]]:
+    heads = [f"{layer}.{head}" for layer, head in summary["reading_heads"]]
+    if len(heads) > _MOST_NAMED:
+        text += f". It reads the text with {len(heads)} heads together"
+    elif heads:
         text += f". It reads the text with head{'s' * (len(heads) > 1)} {', '.join(heads)} (block.head)"
     return text
 
