@@ -98,11 +98,12 @@ def speak(
         takes = generate(
             backbone := autoregressive(model), texts, seeds, max_frames, repair=repair, **changes
         )
-        for take in (take for take in takes if take.repair and take.hit_cap):  # audio alone would not show it
-            warnings.warn(
-                f"{take.text[:40]!r} was cut off after {len(take.frames)} frames. Raise max_frames.",
-                stacklevel=2,
-            )
+        for take in takes:  # audio alone would not show these
+            if repair and take.hit_cap:
+                message = f"{take.text[:40]!r} was cut off after {len(take.frames)} frames. Raise max_frames."
+                warnings.warn(message, stacklevel=2)
+            elif take.gave_up and not repair:
+                warnings.warn(f"{take.text[:40]!r} is unfinished, since {take.gave_up}.", stacklevel=2)
         return [render(backbone, take) for take in takes]
     texts, seeds = _listed(texts, seeds)
     lines = [Line(text, seed, seconds) for text in texts for seed in seeds]

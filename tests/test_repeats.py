@@ -8,6 +8,7 @@ import pytest
 import mechinterp as mi
 from mechinterp.repair.repeats import reading_of
 from mechinterp.repair.treadmill import shortened
+from mechinterp.repair.words import words_in
 
 
 def runs_by_search(words):
@@ -45,7 +46,8 @@ def test_runs_and_rewrites_agree_with_a_plain_search():
 
         pieces = mi.split(text)
         assert "".join("".join(pieces).split()) == "".join(text.split())
-        assert len(pieces) == 1 + sum((run.copies - 1) // 2 for run in reading.runs)
+        assert len(pieces) >= 1 + sum((run.copies - 1) // 2 for run in reading.runs)
+        assert not any(runs_by_search([x.key for x in words_in(piece)]) for piece in pieces)
         assert all(piece.count("(") == piece.count(")") for piece in pieces)
 
         shown = shortened(reading)
@@ -69,6 +71,11 @@ def test_runs_and_rewrites_agree_with_a_plain_search():
         ("1 + 1 + 1 + 1 + 2", ["1 + 1 +", "1 + 1 + 2"]),
         ("他说哈哈哈哈哈。", ["他说哈哈", "哈哈", "哈。"]),
         ("「はい」「はい」「はい」「はい」", ["「はい」「はい」", "「はい」「はい」"]),
+        ("So no no no no. " * 4, ["So no no", "no no. So no no", "no no."] * 2),
+        ("$9.99, $9.99, $9.99, $9.99", ["$9.99, $9.99,", "$9.99, $9.99"]),
+        ("1.99 9.99 9.99 9.99 9.99", ["1.99 9.99 9.99", "9.99 9.99"]),
+        ("-5, -5, -5, -5", ["-5, -5,", "-5, -5"]),
+        ("5-5-5-5", ["5-5-", "5-5"]),
         ("ดีดีดีดี", ["ดีดี", "ดีดี"]),
         ("नहीं नहीं नहीं नहीं", ["नहीं नहीं", "नहीं नहीं"]),
     ],
@@ -83,7 +90,9 @@ def test_what_makes_a_run(text, pieces):
         "no no no", "It costs 10000.", "7777777", "1,000,000,000,000,000", "1 000 000 000 000",
         "1.000.000.000.000", "1,00,00,00,00,000", "10000.00", "10000th", "A00000", "有10000个",
         "Soooooo good", "a ***** b", "!!!!!!", "1 + 1 - 2 * 1 / 1 = 1",
-        "Room 007, 0.25 kg", "At 10:00:00",
+        "Room 007, 0.25 kg", "At 10:00:00", "USD1,000,000", "Rp1.000.000", "R1 000 000",
+        "1\uff0c000\uff0c000元",
+        "5, 5, -5, 5, 5.", "On 2022-02-02 02:02:02", "11-11-11 11:11", "8.8.8.8",
     ],
 )  # fmt: skip
 def test_what_does_not(text):

@@ -42,7 +42,7 @@ class Row:
         self.text_end = 0  # the positions whose attention it needs
         if controller:
             controller.start(job.text, prompt)
-        if controller and controller.heads:
+        if controller and len(controller.heads):
             own = np.array([heads.index((block, head)) for block, head in controller.heads])
             self._watched = np.ix_(own, np.array(prompt.text_positions, int))
             self.text_end = max(prompt.text_positions, default=0) + 1

@@ -51,6 +51,8 @@ def _script(model: Model, repair: Repair, text: str, gave_up: str = "") -> Scrip
         return _script(model, _fallback(repair, text, str(reason)), text, gave_up or str(reason))
     if not isinstance(parts, Sequence) or not all(isinstance(part, Part) for part in parts):
         raise UserError(f"The repair {repair.name} must give a list of mi.Part, not {parts!r:.60}.")
+    for part in parts:
+        checked_text(part.text)
     if len(parts) > 1 and model.cloning == "optional" and not model.voice:
         warnings.warn(
             f"Without a reference clip, {model.name} may say each piece in another voice. Give it a voice.",

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import regex
 
 from mechinterp.repair import Part, Repair
-from mechinterp.repair.repeats import SHOWN_COPIES, reading_of
+from mechinterp.repair.repeats import SHOWN_COPIES, reading_of, runs_in
 from mechinterp.repair.words import require_text
 
 if TYPE_CHECKING:
@@ -18,12 +18,14 @@ _TRAILING = regex.compile(r"(?r)[\s,;:\p{Pd}]*")
 def _pieces(text: str, aloud: bool) -> list[str]:
     """Each with the white space after it. A text without a run has none."""
     reading = reading_of(text, aloud)
-    cuts = [
-        reading.cut_before(run.start_of(copy))
-        for run in reading.runs
-        for copy in range(SHOWN_COPIES, run.copies, SHOWN_COPIES)
+    firsts = [
+        run.start_of(copy) for run in reading.runs for copy in range(SHOWN_COPIES, run.copies, SHOWN_COPIES)
     ]
-    return [reading.text[a:b] for a, b in pairwise([0, *cuts, len(reading.text)])] if cuts else []
+    spans, pieces = pairwise([0, *map(reading.cut_before, firsts), len(reading.text)]), []
+    for (start, end), (first, stop) in zip(spans, pairwise([0, *firsts, len(reading.words)]), strict=True):
+        piece, holds_run = reading.text[start:end], runs_in(reading.words[first:stop])  # an inner one
+        pieces += (holds_run and _pieces(piece, aloud)) or [piece]
+    return pieces if firsts else []
 
 
 def split(text: str) -> list[str]:

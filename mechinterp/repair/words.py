@@ -10,20 +10,26 @@ from mechinterp.errors import UserError
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--{_UNSPACED}]"
+_GROUPING = r"[,.'\u2019_\uff0c\u066c]"  # of a number's digits
 _SMALL_KANA = "ぁぃぅぇぉゃゅょァィゥェォャュョー"  # each is said with the one before it
 _TOKEN = regex.compile(
     rf"""
       (?P<character> [{_UNSPACED}--\p{{N}}--\p{{P}}] [\p{{M}}{_SMALL_KANA}]* | \u3007 )
+    | (?P<stamp> (?<! \d[-/.:] )  # a date, a time or an address, which is never cut
+        (?: \d{{1,4}} [-/] \d\d? [-/] \d{{1,4}} | \d\d? (?: :\d\d ){{1,2}}
+          | \d{{1,3}} (?: \.\d{{1,3}} ){{3}} )
+        (?! [-/.:]?\d ) )
     | (?P<number>
         (?!0) \d{{1,3}}
-        (?: (?P<mark>[,.'\u2019_]) \d{{3}} (?: (?P=mark) \d{{3}} )+  # 1.000.000
-          | (?: ,\d\d ){{0,6}} ,\d{{3}}  # 10,000, and 1,00,000 as in India
+        (?: (?P<mark>{_GROUPING}) \d{{3}} (?: (?P=mark) \d{{3}} )+  # 1.000.000
+          | (?: ,\d\d ){{0,6}} [,\uff0c\u066c]\d{{3}}  # 10,000, and 1,00,000 as in India
           | (?= (?: \p{{Zs}}\d{{3}} ){{0,6}} \p{{Zs}}0 ) (?: \p{{Zs}}\d{{3}} )+  # 1 000 000, not 999 999 999
         ) (?!\d)
         | \d++ (?!{_LETTER}) )
       (?: (?<! \d\.\d+ ) (?: \. | ,(?=\d{{4}}) ) (?P<decimals>\d++) (?! \.\d ) )?  # not in 1.1.1.1
-    | (?P<word> {_LETTER}+ (?: ['\u2019] {_LETTER}+ )* )
-    | (?P<symbol> [\p{{S}}&%@\#*/] )
+    | (?P<word> {_LETTER} (?: (?! (?<!\d) \d{{1,3}} (?: {_GROUPING} | \p{{Zs}} ) \d{{3}} ) {_LETTER} )*
+        (?: ['\u2019] {_LETTER}+ )* )  # which ends before the number in USD1,000
+    | (?P<symbol> [\p{{S}}&%@\#*/] | (?<! {_LETTER} ) - (?=\d) )
     """,
     regex.VERBOSE | regex.VERSION1,
 )
@@ -33,7 +39,7 @@ class Word(NamedTuple):
     key: str  # the same whatever its case
     start: int
     end: int
-    kind: str  # word, number, digit, character, or symbol: a mark that may be read out
+    kind: str  # word, number, stamp, digit, character, or symbol: a mark that may be read out
 
 
 def require_text(text: str) -> None:

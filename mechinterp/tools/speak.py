@@ -41,6 +41,8 @@ def _spoken(model: "Model", text: str, repair: str | None, seed: int, max_second
     if model.frame_rate is None:
         raise UserError(f"{model.name} writes text, so it has no clip to give. Use mi.speak in Python.")
     if isinstance(model, Synthesiser):
+        if max_seconds:
+            raise UserError(f"{model.name} makes a whole utterance at once, so it takes no --max-seconds.")
         batches = repaired_clips(model, [Line(text, seed)], model.sampling, repair)
         return next(batch[0] for batch in batches if batch)
     seconds = max_seconds or seconds_allowed(reading_of(text, aloud=True).text)
