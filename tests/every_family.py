@@ -134,7 +134,9 @@ class Brief(mi.Controller):
 def assert_can_be_explained(model, text):
     """Random weights give `explain` nothing to work on, so its parts are given frames at random."""
     rng = np.random.default_rng(0)
-    frames = np.stack([rng.choice(ids, 18) for ids in model.ordinary_ids], 1)
+    prompt = model.prompt(text)
+    length = 18 + max(0, prompt.text_positions[-1] - len(prompt))  # so that streamed text is reached
+    frames = np.stack([rng.choice(ids, length) for ids in model.ordinary_ids], 1)
     longer, exact = mi.Take("longer", f"{text} more", frames), mi.Take("exact", text, frames[::-1][:12])
     count = mi.exit_decision(model, text, longer, [2, 4, 6, 8, 10], exact, [2, 4], temperature=50)
     knocked = count([mi.knock_out(0, mi.WHOLE_TAKE, 1)]) - count()
