@@ -29,6 +29,7 @@ _MEANINGS = {
 def reading_map(heads: pd.DataFrame, ax: Axes) -> None:
     """From `circuit_heads`."""
     heat_map(ax, heads.pivot_table("moving_attention", "head", "layer"), "Attention that moves over the text")
+    ax.images[0].set_clim(0, heads.moving_attention.max())
     reading = heads[heads.reads]
     ax.plot(
         reading.layer, reading["head"], "o", color="white", markeredgecolor="black", label="reads the text"
