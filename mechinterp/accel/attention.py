@@ -22,6 +22,11 @@ _interceptor: ContextVar[Callable | None] = ContextVar("interceptor", default=No
 _MASKED, _UNMASKED = "mechinterp_masked", "mechinterp_unmasked"
 
 
+def scale_of(query: Tensor, named: dict[str, Any]) -> float:
+    """Of the scores, from the keywords that transformers gives an attention function."""
+    return named.get("scaling") or query.shape[-1] ** -0.5
+
+
 def _dispatch(*given: Any, **named: Any) -> Any:
     attend, outer = _current.get(), _interceptor.get()
     return outer(attend, *given, **named) if outer else attend(*given, **named)
@@ -59,7 +64,7 @@ def attending_with(stack: PreTrainedModel, attend: Attend) -> AbstractContextMan
     """Have `attend(module, query, key, value, scale)` do the stack's attention, masks included."""
 
     def replaced(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **named: Any) -> Any:
-        scale = named.get("scaling") or query.shape[-1] ** -0.5
+        scale = scale_of(query, named)
         return attend(module, query, key, value, scale).transpose(1, 2).contiguous(), None
 
     return implementation(stack, replaced, masked=False)

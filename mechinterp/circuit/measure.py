@@ -55,12 +55,8 @@ class Measure:
         frames: Sequence[int] | None = None,
         branches: Sequence[Branch] = (),
     ) -> None:
-        self.model, self.take, self.score, self.branches = (
-            autoregressive(model),
-            checked_take(take),
-            score,
-            branches,
-        )
+        self.model, self.take = autoregressive(model), checked_take(take)
+        self.score, self.branches = score, branches
         count = len(take.frames)
         self.frames = list(
             range(count) if frames is None else frames if isinstance(frames, Iterable) else [frames]

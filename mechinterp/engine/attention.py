@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 
-from mechinterp.accel.attention import implementation, with_log_sum_exp
+from mechinterp.accel.attention import implementation, scale_of, with_log_sum_exp
 from mechinterp.accel.packing import Packing
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine.hooks import SilentHookError
@@ -66,7 +66,7 @@ def attention_taps(
         if (layer := layer_of.get(module)) is None:
             output = sdpa_attention_forward(module, query, key, value, attention_mask, **named)[0]
         else:
-            scaling = named.get("scaling") or query.shape[-1] ** -0.5
+            scaling = scale_of(query, named)
             key, value = (repeat_kv(x, query.shape[1] // key.shape[1]) for x in (key, value))
             output, sums = with_log_sum_exp(model.stack, query, key, value, scaling, attention_mask)
             taps[layer](Attended(query, key, scaling, sums, attention_mask))

@@ -14,7 +14,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from mechinterp.accel import graphs
 from mechinterp.accel.agreement import agrees
-from mechinterp.accel.attention import implementation
+from mechinterp.accel.attention import implementation, scale_of
 from mechinterp.accel.cache import new_cache
 from mechinterp.accel.slots import EditedPrompts, Pass, SlotContext
 from mechinterp.accel.watch import Watch
@@ -97,9 +97,7 @@ class PaddedContext:
 
     def _attend(self, module: nn.Module, query: Tensor, key: Tensor, *rest: Any, **named: Any) -> Any:
         assert self._watch
-        self._scores.update(
-            self._watch.scores(module, query, key, named.get("scaling") or query.shape[-1] ** -0.5)
-        )
+        self._scores.update(self._watch.scores(module, query, key, scale_of(query, named)))
         return sdpa_attention_forward(module, query, key, *rest, **named)
 
     def attention(self, length: int) -> Float[Tensor, "item head position"]:

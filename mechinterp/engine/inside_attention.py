@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import repeat_kv
 
+from mechinterp.accel.attention import scale_of
 from mechinterp.backbones.protocol import Backbone
 from mechinterp.engine.points import (
     KEYS,
@@ -85,7 +86,7 @@ class Interceptor(NamedTuple):
             key, value = self._changed(layer, key, KEYS, ROTATED_KEYS), self._changed(layer, value, VALUES)
             output = attend(module, query, key, value, mask, **named)[0]
             if points := [x for place in WEIGHINGS if (x := Point(layer, place)) in self.points]:
-                query = query * (named.get("scaling") or query.shape[-1] ** -0.5)
+                query = query * scale_of(query, named)
                 output = self._reweighted(points, query, key, value, mask, output)
             return output, None
 

@@ -64,11 +64,11 @@ class Sentence:
     def __init__(self, speaker: Speaker, items: Sequence[Item], k: int) -> None:
         self._say, self._say_all, self.model = speaker.say, speaker.say_all, speaker.paired.model
         self.temperature = speaker.paired.work.plan.sampling["temperature"]
-        self._runs = sorted((x for x in items if x.family == REPEATED), key=lambda x: x.k)
-        self.item = min(_inner(self._runs), key=lambda x: abs(x.k - k))
-        place = self._runs.index(self.item)
-        self.fewer, self.more = self._runs[place - 1], self._runs[place + 1]
-        self.longer = next((x for x in self._runs if x.k >= self.item.k + _FORCED_BEYOND), self._runs[-1])
+        runs = sorted((x for x in items if x.family == REPEATED), key=lambda x: x.k)
+        self.item = min(_inner(runs), key=lambda x: abs(x.k - k))
+        place = runs.index(self.item)
+        self.fewer, self.more, self._up_to_k = runs[place - 1], runs[place + 1], runs[: place + 1]
+        self.longer = next((x for x in runs if x.k >= self.item.k + _FORCED_BEYOND), runs[-1])
         self.controls = sorted((x for x in items if x.family == CONTROL), key=lambda x: abs(x.k - k))[:1]
         self.first_moved = self.item.k // 3  # copies before it keep the model's footing
         self.most_asked = 3 if self.item.k >= 8 else 2
@@ -96,8 +96,8 @@ class Sentence:
         if len(ends := self.spoken.ends) >= FEWEST_COPIES:
             gaps = np.diff(ends)
             return float(gaps[gaps < 2 * np.median(gaps)].mean())  # a longer one hides a copy that was missed
-        self._say_all(shorter := self._runs[: self._runs.index(self.item) + 1])
-        pairs = combinations((x for x in map(self._say, shorter) if x.is_whole), 2)
+        self._say_all(self._up_to_k)
+        pairs = combinations((x for x in map(self._say, self._up_to_k) if x.is_whole), 2)
         slopes = [
             (len(b.take.frames) - len(a.take.frames)) / (b.count - a.count)
             for a, b in pairs
@@ -121,7 +121,7 @@ class Sentence:
     @cached_property
     def decision(self) -> ExitDecision | None:
         """None without word times, or without a take that leaves its run rightly."""
-        forced, shorter = self.item.k + _FORCED_BEYOND, self._runs[: self._runs.index(self.item) + 1]
+        forced, shorter = self.item.k + _FORCED_BEYOND, self._up_to_k
         exact = next(
             (x for item in shorter[::-1] if (x := self._say(item)).is_whole and len(x.ends) == item.k), None
         )
